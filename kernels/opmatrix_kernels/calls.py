@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from opmatrix_kernels import trees
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.twins import nearest, storage_of
 
 # The upstream gradient of each output that gets one, by position.
 Upstream = Mapping[int, Tensor]
+_NUMBER = int | float
+_PLACE = str | torch.device
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -30,9 +32,12 @@ def convert(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 def copied(tensor: Tensor, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor:
     """`dtype` applies to floating tensors only."""
-    dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    own = tensor.dtype
+    dtype = dtype if dtype and own.is_floating_point else own
+    if not device or (device == "cpu" and tensor.is_cpu):
+        return convert(tensor, Tensor.clone if dtype is own else lambda x: x.type(dtype))
     source = nearest(tensor) if device == "cpu" else tensor
-    return convert(source, lambda x: x.to(device or x.device, dtype, copy=True))
+    return convert(source, lambda x: x.to(device, dtype, copy=True))
 
 
 def fresh(
@@ -45,7 +50,7 @@ def fresh(
             return copied(leaf, dtype, device).requires_grad_(grad and leaf.requires_grad)
         if dtype and isinstance(leaf, torch.dtype) and leaf.is_floating_point:
             return dtype
-        if device and isinstance(leaf, str | torch.device) and str(leaf).startswith("cuda"):
+        if device and isinstance(leaf, _PLACE) and str(leaf).startswith("cuda"):
             return device
         return leaf
 
@@ -56,8 +61,8 @@ def forward(fn: Callable[..., Any], sample: Sample) -> list[Tensor]:
     """Whatever `fn` returns, as a flat list of dense, real tensors."""
     returned = fn(*sample.args, **sample.kwargs)
     outputs = []
-    for leaf in [returned] if isinstance(returned, Tensor) else tree_leaves(returned):
-        if isinstance(leaf, bool | int | float):
+    for leaf in trees.leaves(returned):
+        if isinstance(leaf, _NUMBER):
             leaf = torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
         if isinstance(leaf, Tensor):
             dense = _dense(leaf)

@@ -30,7 +30,7 @@ def diagnosed(
     shown, tried = worst, [e for e in one.entries if e.trial.unit == worst.trial.unit]
     # A crash while digging loses the whole op again, so it ends the digging in that family.
     if dig and worst.measurement.failed and all(x.family != one.family for x in bench.lethal):
-        found["remedies"] = remedies.that_work(bench, direction, worst)
+        found["remedies"] = remedies.that_work(bench, direction, worst, one.execution)
         shown, found["onset"], steps = _bisect(bench, direction, worst)
         tried = [worst, *steps]
         # Atomic adds come in any order, so a case that barely fails may pass the next time.

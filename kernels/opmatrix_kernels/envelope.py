@@ -6,18 +6,19 @@ envelope. So the caller stops as soon as the result is explained, which is usual
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from opmatrix_kernels import calls, oracle, rounding, twins, unfusing
-from opmatrix_kernels.faults import Recoverable
+from opmatrix_kernels import calls, oracle, rounding, unfusing
 from opmatrix_kernels.formats import format_of
 from opmatrix_kernels.items import Item, typical
-from opmatrix_kernels.op import Op, Sample
+from opmatrix_kernels.op import Sample
+from opmatrix_kernels.reruns import Reruns
+from opmatrix_kernels.traits import Traits
 
 # An honest error beats four times the largest of k random ones about once in 4,000 elements at
 # k = 8, and once in 10^11 at k = 32. A case has up to a million elements.
@@ -32,40 +33,20 @@ Mode = TypeVar("Mode", bound=rounding.Rounding)
 
 
 class Envelope:
-    def __init__(
-        self,
-        op: Op,
-        sample: Sample,
-        upstream: calls.Upstream,
-        dtype: torch.dtype,
-        long: bool,
-        reference: oracle.Reference,
-    ) -> None:
+    def __init__(self, reruns: Reruns, traits: Traits, long: bool) -> None:
         """`long` is as in `Trial`."""
-        self.op, self.dtype, self.traits = op, dtype, reference.traits
-        self._native, self._weights, self._long = sample, upstream, long
-        self._device = reference.device
+        self.reruns, self.traits, self._long = reruns, traits, long
+        self.op, self.dtype = reruns.op, reruns.dtype
         self._noise = rounding.Noise()
         # Kernels work in float32 at best, and the error of a sum grows as the root of its length.
-        self._length = max((tensor.numel() for tensor in sample.tensors), default=1)
-        self._unit = max(format_of(dtype).unit, 2.0**-24 * max(64, math.sqrt(self._length)))
-        self._fused = not op.arity  # the reference may hide steps, until a run shows none
-        self._kinked = True  # until a run shows no kink and no tie
-        # An elementwise op can only misplace a kink by rounding a scalar that sets it.
-        self._hinged = not op.arity or any(type(x) is float for x in sample.leaves)
-        self._nearly_kinked = False
-        self._stepwise = True  # the backward pass can be rounded step by step
+        self._length = max(map(torch.numel, reruns.native.tensors), default=1)
+        self._unit = max(format_of(self.dtype).unit, 2.0**-24 * max(64, math.sqrt(self._length)))
         self._rounds = 0
         self.items: list[Item] = []  # those still unexplained; the caller keeps it so
 
-    @cached_property
+    @property
     def sample(self) -> Sample:
-        """The inputs, where the oracle runs."""
-        return calls.fresh(self._native, device=self._device) if self._device else self._native
-
-    @cached_property
-    def _upstream(self) -> calls.Upstream:
-        return {i: calls.copied(x, torch.float64, self._device) for i, x in self._weights.items()}
+        return self.reruns.sample
 
     def runs(self) -> Iterator[str]:
         """Widen `items` a step at a time. A step may yield a note that it would justify."""
@@ -73,29 +54,36 @@ class Envelope:
             self._neighbours()
             yield ""
         if self._rounded:
-            self._widen(self.nearest(False, self._backward), self._rounded)
+            self._widen(self.reruns.nearest(False, self._backward), self._rounded)
             yield ""
-        for number in range(ROUNDS):
-            if number == _EARLY:
-                yield from self._other_readings()
-                self._term_scales()
-            self._rounds = number
+        for _ in range(_EARLY):
             if self._rounded:
-                # Now and then autograd's usual formulas, which differ under a dispatch mode.
-                self._shake_steps(rounding.Rounding, stepwise=number % 4 != _EARLY)
+                self._shake_steps(rounding.Rounding)
                 yield ""
-                if number >= _EARLY and self._fused:
-                    self._fused = self._shake_steps(unfusing.Unfused).unfused
-                    yield ""
                 self._shake_inputs()
-                if number >= _EARLY and self._kinked:
-                    self._kinks()
-                # A nudge may fall short of a kink, so a few are tried even where none was seen.
-                if number >= _EARLY and (
-                    self._nearly_kinked or (self._hinged and number < 2 * _EARLY)
-                ):
-                    self._near_kinks()
                 yield ""
+        yield from self._other_readings()
+        self._term_scales()
+        # Each of the rarer explanations is tried until a run shows that it does not apply.
+        fused, kinked, nearly_kinked = not self.op.arity, True, False
+        # An elementwise op can only misplace a kink by rounding a scalar that sets it.
+        hinged = not self.op.arity or any(type(x) is float for x in self.sample.leaves)
+        for number in range(_EARLY, ROUNDS):
+            self._rounds = number
+            if not self._rounded:
+                return
+            # Now and then autograd's usual formulas, which differ under a dispatch mode.
+            self._shake_steps(rounding.Rounding, stepwise=number % 4 != _EARLY)
+            yield ""
+            if fused:
+                fused = self._shake_steps(unfusing.Unfused).unfused
+                yield ""
+            self._shake_inputs()
+            kinked = kinked and self._kinks()
+            # A nudge may fall short of a kink, so a few are tried even where none was seen.
+            if nearly_kinked or (hinged and number < 2 * _EARLY):
+                nearly_kinked = self._near_kinks()
+            yield ""
 
     def hopeless(self, item: Item, got: Tensor, excess: float) -> bool:
         """Whether further runs will not explain `got`."""
@@ -107,17 +95,10 @@ class Envelope:
         allowed = _HOPELESS[10] * (item.spread + self._unit * item.expected.abs())
         return bool(((got - item.expected).abs() > allowed).sum() > 8 + 0.02 * got.numel())
 
-    def nearest(self, scalars: bool, backward: bool) -> oracle.Values | None:
-        """Every step rounded to nearest; PyTorch may round Python scalars to the dtype too."""
-        mode = rounding.Rounding(self.dtype, rounding.to_nearest(self.dtype), scalars)
-        sample = self.sample
-        if scalars:  # type promotion treats a tensor with no axes as one
-            sample = sample.map(lambda _, x: x if x.ndim else _narrowed(x, self.dtype))
-        return self._run(sample, mode, upstream=self._upstream if backward else {})
-
     def _other_readings(self) -> Iterator[str]:
         """Other things that the op may mean. They apply to exact ops too."""
-        self._widen(self.nearest(True, self._backward), self.items)
+        native = self.reruns.native
+        self._widen(self.reruns.nearest(True, self._backward), self.items)
         yield ""
         if self._backward:  # autograd's usual formulas, on the rounded outputs
             mode = rounding.Rounding(self.dtype, rounding.to_nearest(self.dtype))
@@ -126,7 +107,7 @@ class Envelope:
         if torch.float32 != self.dtype and all(
             x.dtype != torch.double for x in self.sample.tensors
         ):
-            self._widen(self._run(self._native, dtype=torch.float32), self.items)
+            self._widen(self._run(sample=native, dtype=torch.float32), self.items)
             yield "Off in float32 too, on the same inputs, which is no fault of the dtype."
         if self.op.flushes_subnormals:
             self._flush()
@@ -135,11 +116,11 @@ class Envelope:
             self._flush()
             yield "Flushes subnormals to zero, as bf16 matrix instructions may."
         if self.op.own_semantics:
-            self._widen(self._run(self._native, fn=self.op.fn), self.items)
+            self._widen(self._run(sample=native, fn=self.op.fn), self.items)
             yield "Differs from PyTorch in float64 too: the library's own semantics."
-        if any(tensor.is_cuda for tensor in self._native.tensors):
-            other = None if self._device else "cpu"
-            self._widen(self._run(self._native, oracle.Precise(), device=other), self.items)
+        if any(tensor.is_cuda for tensor in native.tensors):
+            other = None if self.reruns.device else "cpu"
+            self._widen(self._run(sample=native, mode=oracle.Precise(), device=other), self.items)
             yield "Float64 differs between the CPU and the GPU here, and it agrees with one."
 
     @property
@@ -149,6 +130,10 @@ class Envelope:
     @property
     def _backward(self) -> bool:
         return any(item.backward for item in self.items)
+
+    @property
+    def _upstream(self) -> calls.Upstream:
+        return self.reruns.upstream if self._backward else {}
 
     def _neighbours(self) -> None:
         """An element near zero is often the difference of terms as large as its neighbours,
@@ -191,11 +176,8 @@ class Envelope:
     def _shake_steps(self, kind: type[Mode], stepwise: bool = True) -> Mode:
         steps = rounding.at_random(self.dtype, self._unit, self._noise)
         # A gradient is linear in the upstream, so shaking that stands for rounding each term.
-        upstream = self._upstream if self._backward else {}
-        shaken = {i: self._noise.shake(x, self._unit) for i, x in upstream.items()}
-        values = self._run(
-            mode=(mode := kind(self.dtype, steps)), upstream=shaken, stepwise=stepwise
-        )
+        shaken = {i: self._noise.shake(x, self._unit) for i, x in self._upstream.items()}
+        values = self.reruns.run(shaken, mode=(mode := kind(self.dtype, steps)), stepwise=stepwise)
         for item in self._rounded:
             item.widen(values)
         return mode
@@ -217,27 +199,29 @@ class Envelope:
             scale = min(sizes) if self._long_sum(item) else max(*sizes, item.terms)
             item.widen(values, cap=_TERM_ROUNDINGS * max(self._unit, 2.0**-14) * scale)
 
-    def _kinks(self) -> None:
+    def _kinks(self) -> bool:
         """At a kink or a tie, any one-sided gradient and any of the tied indices is right."""
         open_ = [item for item in self._rounded if item.backward or item.discrete]
         inputs = [tensor.detach() for tensor in self.sample.tensors if tensor.requires_grad]
-        self._kinked = False
+        met = False
         for item, values in self._nudged(open_, _NUDGE, _NUDGE * format_of(self.dtype).step):
             item.widen(values)
             if (other := item.among(values)) is not None and (
                 jumped := item.jumps(other, 2.0**-10)
             ).any():
-                self._kinked = True
+                met = True
                 if item.backward and (x := inputs[item.position]).layout == torch.strided:
                     x = x.to(item.expected)
                     item.spread[torch.isin(x, x[jumped])] = math.inf
+        return met
 
-    def _near_kinks(self) -> None:
+    def _near_kinks(self) -> bool:
         """A fused op may round the sum whose sign picks the slope, as a hinge loss does."""
-        self._nearly_kinked = False
+        met = False
         for item, values in self._nudged([x for x in self._rounded if x.backward], 2 * self._unit):
             if (other := item.among(values)) is not None:
-                self._nearly_kinked |= item.widen_if_rare(other, 4 * self._unit)
+                met |= item.widen_if_rare(other, 4 * self._unit)
+        return met
 
     def _nudged(
         self, items: list[Item], unit: float, floor: float = 0
@@ -276,44 +260,11 @@ class Envelope:
         for item in items:
             item.widen(values, wild=True)
 
-    def _run(
-        self,
-        sample: Sample | None = None,
-        mode: oracle.Precise | None = None,
-        change: Callable[[Tensor], Tensor] | None = None,
-        upstream: calls.Upstream | None = None,
-        dtype: torch.dtype = torch.float64,
-        device: str | None = None,
-        fn: Callable[..., Any] | None = None,
-        stepwise: bool = True,
-    ) -> oracle.Values | None:
-        """A run that raises, say on a probability nudged past 1, explains nothing."""
-        with (attempt := Recoverable()):
-            inputs = calls.fresh(sample or self.sample, dtype, device)
-            if change:
-                for values in map(twins.storage_of, inputs.floats):
-                    values.copy_(_within_range(change(values), values))
-            if upstream is None and self._backward:
-                upstream = self._upstream
-            stepwise &= self._stepwise
-            return oracle.evaluate(fn or self.op.reference, inputs, upstream, mode, dtype, stepwise)
-        self._stepwise &= not isinstance(attempt.error, oracle.TooCostly)
-        return None
+    def _run(self, **how: Any) -> oracle.Values | None:
+        """As `Reruns.run`; backward too while a gradient is unexplained."""
+        return self.reruns.run(self._upstream, **how)
 
 
 def _underflowing(tensor: Tensor) -> Tensor:
     size = tensor.abs()
     return (size > 0) & (size < 2.0**-118)
-
-
-def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return calls.copied(tensor, dtype).requires_grad_(tensor.requires_grad)
-
-
-def _within_range(changed: Tensor, values: Tensor) -> Tensor:
-    """Probabilities stay probabilities: outside [0, 1], some GPU kernels assert."""
-    if not values.numel():
-        return changed
-    low, high = values.aminmax()
-    slack = torch.where((low >= 0) & (high <= 1), 0, math.inf)
-    return changed.clamp(-slack, 1 + slack)

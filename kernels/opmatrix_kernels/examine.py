@@ -1,6 +1,7 @@
 """Measure one op in one dtype: every family of the task's depth, in both directions."""
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -54,6 +55,7 @@ class _Examination:
     tallies: dict[Direction, list[Tally]] = field(
         default_factory=lambda: {d: [] for d in DIRECTIONS}
     )
+    losses: Counter[tuple[str, Direction]] = field(default_factory=Counter)  # by family
     gradients_checked: int = 0
     gradient_suspect: bool = False
 
@@ -82,9 +84,6 @@ class _Examination:
         # Every ordinary case runs, though one that is plainly off is then not looked into.
         open_ = set(tallies) - (set() if case.family == ORDINARY else settled)
         found = self._casualty(case)
-        if case.family != ORDINARY:  # each further crash would cost two runners
-            crashed = [d for d, one in tallies.items() if one.having(Status.CRASHED)]
-            found |= dict.fromkeys(crashed, Measurement(Status.UNJUDGED, "skipped after a crash"))
         execution = None
         if open_ and "forward" not in found:
             backward = "backward" in open_ and not found
@@ -100,8 +99,7 @@ class _Examination:
                         tallies[direction].repeats.append(same)
         for direction, measurement in found.items():
             if direction in open_:
-                kept = execution if measurement.failed and execution and execution.light else None
-                tallies[direction].add(Entry(case, trial, measurement, kept))
+                tallies[direction].add(Entry(case, trial, measurement), execution)
 
     def _settled(self, direction: Direction, one: Tally) -> bool:
         """Whether more failures of a family would cost much and tell nothing new."""
@@ -112,14 +110,19 @@ class _Examination:
 
     def _casualty(self, case: Case) -> dict[Direction, Measurement]:
         """What is already known of a case that must not run again."""
-        in_family = [c for c in self.task.casualties if c.case.family == case.family]
-        found: dict[Direction, Measurement] = {}
-        for casualty in in_family:
+        found: dict[Direction, Measurement] = {
+            direction: Measurement(Status.UNJUDGED, "skipped after a crash")
+            for direction in DIRECTIONS
+            if self.losses[case.family, direction] >= _ENOUGH
+        }
+        for casualty in self.task.casualties:
             if casualty.case == case:
-                found |= dict.fromkeys(_lost(casualty), _loss(casualty))
-        if len(in_family) >= _ENOUGH:
-            skipped = Measurement(Status.UNJUDGED, f"skipped after {_ENOUGH} crashes")
-            found = {d: skipped for casualty in in_family for d in _lost(casualty)} | found
+                loss = _loss(casualty)
+                # One sure crash says all that a stress family can, and each costs two runners.
+                decisive = loss.status is Status.CRASHED and case.family != ORDINARY
+                for direction in _lost(casualty):
+                    found[direction] = loss
+                    self.losses[case.family, direction] += _ENOUGH if decisive else 1
         return found
 
     def _check_oracle(

@@ -20,6 +20,7 @@ from opmatrix_kernels.oracle import Values
 
 _ENOUGH_FOR_BIAS = 48
 _SUSPECT_BIAS = 0.2
+_GLANCE = 1 << 14
 
 
 @dataclass
@@ -46,10 +47,12 @@ def explain(
     def unexplained(pair: Pair) -> bool:
         return pair.last.excess > FLOOR or (must_match(pair) and _differs(pair))
 
-    firsts = compare_all([(pair.got, pair.expected, None) for pair in pairs], dtype)
-    for pair, first in zip(pairs, firsts, strict=True):
+    left = {p.direction for p in pairs if p.direction in settled and _starts_off(p, dtype)}
+    rest = [pair for pair in pairs if pair.direction not in left]
+    firsts = compare_all([(pair.got, pair.expected, None) for pair in rest], dtype)
+    for pair, first in zip(rest, firsts, strict=True):
         pair.first = pair.last = first
-    left = {pair.direction for pair in pairs if pair.direction in settled and unexplained(pair)}
+    left |= {pair.direction for pair in rest if pair.direction in settled and unexplained(pair)}
     found = {d: Measurement(Status.UNJUDGED, "not looked into, after other failures") for d in left}
     # The envelope costs many runs of the reference, so it waits for the cheap test to fail.
     if open_ := [pair for pair in pairs if pair.direction not in left and unexplained(pair)]:
@@ -95,6 +98,14 @@ def still_fails(pairs: list[Pair], got: Values, direction: Direction, dtype: tor
         for pair in pairs
         if pair.direction == direction and pair.item and fails(pair.last, pair.item)
     )
+
+
+def _starts_off(pair: Pair, dtype: torch.dtype) -> bool:
+    """Whether a large tensor fails the cheap test early, which spares the CPU the rest of it."""
+    if pair.got.is_cuda or pair.got.numel() < 4 * _GLANCE:
+        return False
+    got, expected = (x.reshape(-1)[:_GLANCE] for x in (pair.got, pair.expected))
+    return compare(got, expected, None, dtype).excess > FLOOR
 
 
 def _differs(pair: Pair) -> bool:
@@ -195,7 +206,9 @@ def _bias(pair: Pair, envelope: Envelope, dtype: torch.dtype) -> float | None:
     backward = pair.direction == "backward"
     honest = [0.0]
     for scalars in (False, True):
-        if values := envelope.nearest(scalars, backward):
+        if min(honest) <= first.bias <= max(honest):
+            break
+        if values := envelope.reruns.nearest(scalars, backward):
             other = (values.gradients if backward else values.outputs)[pair.position]
             if other.shape == pair.expected.shape:
                 honest.append(compare(other.to(dtype), pair.expected).bias)

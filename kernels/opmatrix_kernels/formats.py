@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 
@@ -13,12 +13,12 @@ class Format:
     tiny: float  # the smallest normal number
     largest: float
 
-    @property
+    @cached_property
     def unit(self) -> float:
         """The largest relative error of one rounding."""
         return 2.0**-self.bits
 
-    @property
+    @cached_property
     def step(self) -> float:
         """The smallest subnormal number."""
         return self.tiny * 2.0 ** (1 - self.bits)

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from opmatrix_kernels import oracle
+from opmatrix_kernels.compare.host import vector
 
 _RARE = 0.05  # the share of elements that may sit within a rounding of a kink
 _FEW = 12  # or so many in a small tensor, where one kink can move several
@@ -72,8 +74,10 @@ class Item:
 
 def typical(tensor: Tensor) -> float:
     """The size that a quarter of the finite, non-zero elements exceed."""
-    flat = tensor.detach().reshape(-1)
-    sizes = flat[:: flat.numel() // 4096 | 1].double().abs().nan_to_num_(0, 0, 0)
-    sizes = sizes.cpu()
-    sizes = sizes[sizes > 0]
-    return sizes.quantile(0.75, interpolation="higher").item() if sizes.numel() else 0.0
+    step = tensor.numel() // 4096 | 1
+    sizes = np.abs(vector(tensor.detach().reshape(-1)[::step] if step > 1 else tensor))
+    sizes = sizes[(sizes > 0) & (sizes < math.inf)]
+    if not sizes.size:
+        return 0.0
+    sizes.partition(rank := math.ceil(0.75 * (sizes.size - 1)))
+    return float(sizes[rank])

@@ -1,7 +1,6 @@
 """Run one case, forward and backward, beside the oracle."""
 
 from collections.abc import Callable, Collection
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,14 +9,17 @@ from torch import Tensor
 from opmatrix_core.nouns import Direction
 from opmatrix_core.tasks import Stage
 from opmatrix_kernels import calls, oracle
+from opmatrix_kernels.case_oracle import CaseOracle
 from opmatrix_kernels.draws import Drawer
 from opmatrix_kernels.envelope import Envelope
 from opmatrix_kernels.explain import Pair, explain, still_fails
 from opmatrix_kernels.faults import Recoverable, first_line
-from opmatrix_kernels.gradcheck import gradient_holds
 from opmatrix_kernels.measurement import RANDOM, Measurement, Status
 from opmatrix_kernels.op import Mismatch, NotApplicable, Op, Sample
+from opmatrix_kernels.reruns import Reruns
 from opmatrix_kernels.trials import Setting, Trial
+
+Found = dict[Direction, Measurement]
 
 
 class Execution:
@@ -31,25 +33,23 @@ class Execution:
         drawer: Drawer,
         dtype: torch.dtype,
         announce: Callable[[Stage], None],
+        guarded: bool = False,
     ) -> None:
+        """`guarded` is as in `Bench`."""
         self.op, self.trial, self.sample, self.dtype = op, trial, sample, dtype
         self.upstream: dict[int, Tensor] = {}
         self._drawer, self._announce = drawer, announce
+        self._oracle = CaseOracle(op, sample, trial.heavy, guarded)
         self._got = oracle.Values([])
         self._pairs: list[Pair] = []
         self._with_gradient = False
-        self._no_oracle = ""
-        self._guarded = self._on_card = False
 
-    def measure(
-        self, backward: bool, vet: bool, guarded: bool = False, settled: Collection[Direction] = ()
-    ) -> dict[Direction, Measurement]:
-        """`vet` tries the oracle first, so that inputs which we made up cannot blame the op.
-        `guarded` is as in `Bench`, and `settled` as in `explain`."""
-        self._guarded = guarded
-        self._announce("oracle")
-        if vet and not self._reference:
-            return _both(Status.INVALID, self._no_oracle)
+    def objection(self) -> Found:
+        """What the oracle has against the inputs. Those that we made up must not blame the op."""
+        return {} if self._oracle.reference else _both(Status.INVALID, self._oracle.excuse)
+
+    def measure(self, backward: bool, settled: Collection[Direction] = ()) -> Found:
+        """`settled` is as in `explain`."""
         self._announce("forward")
         self._with_gradient = backward
         inputs, ran = calls.fresh(self.sample, grad=backward), Recoverable()
@@ -58,50 +58,55 @@ class Execution:
         if ran.error:
             return self._stopped_forward(ran, backward)
         self._announce("oracle")
-        if (host := self._reference) and host.device and _shape_mismatch(outputs, host.outputs):
-            # Some ops return other auxiliary tensors on a GPU.
-            self._on_card = True
-            del self._reference
-        if not (reference := self._reference):
-            found = _both(Status.UNJUDGED, f"no float64 oracle ({self._no_oracle})")
-        elif reference.traits.random:
-            found = _both(Status.UNJUDGED, RANDOM)
-        elif reference.traits.uninitialised:
-            found = _both(Status.UNJUDGED, "uninitialised output")
-        elif mismatch := _shape_mismatch(outputs, reference.outputs):
-            found = _both(Status.UNJUDGED, "the forward pass has the wrong shape")
-            found["forward"] = Measurement(Status.JUDGED, mismatch=mismatch)
-        else:
-            found = {}
+        found = self._incomparable(outputs)
         self._got = oracle.Values([output.detach() for output in outputs])
         expected: list[Tensor] = []
         if backward and (stop := self._backward(inputs, outputs, None if found else expected)):
             found["backward"] = stop
-        if reference and "forward" not in found:
+        if "forward" not in found:
             self._announce("oracle")
-            self._pairs = pairs = [
-                Pair("forward", i, got, want.detach())
-                for i, (got, want) in enumerate(
-                    zip(self._got.outputs, reference.outputs, strict=True)
-                )
-            ]
-            gradients = enumerate(zip(self._got.gradients, expected, strict=False))
-            pairs += [Pair("backward", i, got, want) for i, (got, want) in gradients]
-            exact = reference.traits.exact
-            long = self.trial.long
-            envelope = Envelope(self.op, self._unshared, self.upstream, self.dtype, long, reference)
-            found |= explain(pairs, envelope, settled)
-            empty = any(not x.numel() for x in self.sample.tensors) or not any(
-                map(torch.numel, outputs)
-            )
+            found |= self._compared(expected, settled)
+            empty = not all(map(torch.numel, inputs.tensors)) or not any(map(torch.numel, outputs))
             for measurement in found.values():
-                measurement.empty, measurement.exact = empty, exact
+                measurement.empty, measurement.exact = empty, self._reference.traits.exact
         return found
+
+    @property
+    def _reference(self) -> oracle.Reference:
+        assert self._oracle.reference
+        return self._oracle.reference
+
+    def _incomparable(self, outputs: list[Tensor]) -> Found:
+        """Empty where the outputs can be set beside the oracle's."""
+        host = self._oracle.reference
+        if host and host.device and _shape_mismatch(outputs, host.outputs):
+            self._oracle.move_to_card()  # some ops return other auxiliary tensors on a GPU
+        if not (reference := self._oracle.reference):
+            return _both(Status.UNJUDGED, f"no float64 oracle ({self._oracle.excuse})")
+        if reference.traits.random:
+            return _both(Status.UNJUDGED, RANDOM)
+        if reference.traits.uninitialised:
+            return _both(Status.UNJUDGED, "uninitialised output")
+        if mismatch := _shape_mismatch(outputs, reference.outputs):
+            found = _both(Status.UNJUDGED, "the forward pass has the wrong shape")
+            return found | {"forward": Measurement(Status.JUDGED, mismatch=mismatch)}
+        return {}
+
+    def _compared(self, expected: list[Tensor], settled: Collection[Direction]) -> Found:
+        outputs = enumerate(zip(self._got.outputs, self._reference.outputs, strict=True))
+        gradients = enumerate(zip(self._got.gradients, expected, strict=False))
+        self._pairs = [Pair("forward", i, got, want.detach()) for i, (got, want) in outputs]
+        self._pairs += [Pair("backward", i, got, want) for i, (got, want) in gradients]
+        reruns = Reruns(
+            self.op, self._oracle.sample, self.upstream, self.dtype, self._reference.device
+        )
+        envelope = Envelope(reruns, self._reference.traits, self.trial.long)
+        return explain(self._pairs, envelope, settled)
 
     @property
     def light(self) -> bool:
         """Small enough to keep until the op is done."""
-        return self.sample.size + sum(map(torch.numel, self._got.outputs)) <= 1 << 21
+        return self.sample.size + sum(map(torch.numel, self._got.outputs)) <= 1 << 23
 
     def repeats(self) -> dict[Direction, bool]:
         """Whether a second run gives the same bits."""
@@ -136,54 +141,9 @@ class Execution:
 
     def oracle_gradient_holds(self) -> bool | None:
         self._announce("oracle")
-        with Recoverable():
-            assert self._reference
-            wide = calls.fresh(self.sample, torch.float64, self._reference.device)
-            weights = {
-                i: calls.copied(x, device=self._reference.device) for i, x in self.upstream.items()
-            }
-            return gradient_holds(self.op.reference, wide, weights)
-        return None
+        return self._oracle.gradient_holds(self.upstream)
 
-    @cached_property
-    def _reference(self) -> oracle.Reference | None:
-        """On the CPU for a small case, on the op's own device for a large one."""
-        if not any(tensor.is_cuda for tensor in self.sample.tensors):
-            return self._traced(None)
-        small = self.sample.size <= oracle.SMALL
-        if self._on_card or not (self._guarded or (small and not self.trial.heavy)):
-            return self._traced(None) or (None if self.trial.heavy else self._traced("cpu"))
-        host = self._traced("cpu")
-        if host and small and host.traits.elements <= oracle.SMALL:
-            return host
-        return None if self._guarded and not host else self._traced(None) or host
-
-    @cached_property
-    def _unshared(self) -> Sample:
-        """The oracle's inputs. A kernel that overruns an expanded tensor does so in float64 too."""
-
-        def expanded(x: Tensor) -> bool:
-            return x.layout == torch.strided and 0 in x.stride()
-
-        def unshare(_: int, x: Tensor) -> Tensor:
-            return x.detach().contiguous().requires_grad_(x.requires_grad) if expanded(x) else x
-
-        # An op that cannot be resized may read the raw storage.
-        needed = self.op.resizable and any(map(expanded, self.sample.tensors))
-        return self.sample.map(unshare) if needed else self.sample
-
-    def _traced(self, device: str | None) -> oracle.Reference | None:
-        with (attempt := Recoverable()):
-            run = oracle.Reference.of(self.op.reference, self._unshared, device)
-            if run.traits.restrides and self._unshared is not self.sample:
-                self._unshared = self.sample
-                return self._traced(device)
-            return run
-        assert attempt.error
-        self._no_oracle = self._no_oracle or first_line(attempt.error)
-        return None
-
-    def _stopped_forward(self, ran: Recoverable, backward: bool) -> dict[Direction, Measurement]:
+    def _stopped_forward(self, ran: Recoverable, backward: bool) -> Found:
         stop = _stopped(ran)
         if stop.status is Status.JUDGED:
             return _both(Status.UNJUDGED, "the forward pass failed") | {"forward": stop}
@@ -195,18 +155,20 @@ class Execution:
             plain = Execution(
                 self.op, self.trial, detached, self._drawer, self.dtype, self._announce
             )
-            after = stop if self._reference else Measurement(Status.NO_GRADIENT)
-            return plain.measure(backward=False, vet=False) | {"backward": after}
+            after = stop if self._oracle.reference else Measurement(Status.NO_GRADIENT)
+            return plain.measure(backward=False) | {"backward": after}
         self._announce("oracle")
         # What float64 refuses too is the sample's fault, unless the op refuses every sample.
         missing = isinstance(ran.error, NotImplementedError)
-        return _both(Status.REFUSED if missing or self._reference else Status.INVALID, stop.message)
+        return _both(
+            Status.REFUSED if missing or self._oracle.reference else Status.INVALID, stop.message
+        )
 
     def _backward(
         self, inputs: Sample, outputs: list[Tensor], expected: list[Tensor] | None
     ) -> Measurement | None:
         """Fill `expected` with the oracle's gradients, or say why there is nothing to compare."""
-        reference = self._reference if expected is not None else None
+        reference = self._oracle.reference if expected is not None else None
         wanted = [x.requires_grad for x in (reference.outputs if reference else outputs)]
         if not any(wanted) or not calls.differentiable(inputs):
             return Measurement(Status.NO_GRADIENT)
@@ -220,11 +182,7 @@ class Execution:
         precise = Recoverable()
         if reference and expected is not None:
             with precise:
-                expected += reference.gradients(self.upstream)
-            if precise.error and reference.device:  # some gradients exist on a GPU alone
-                with (precise := Recoverable()):
-                    on_card = oracle.Reference.of(self.op.reference, self._unshared, None)
-                    expected += on_card.gradients(self.upstream)
+                expected += self._oracle.gradients(self.upstream)
         ran = Recoverable()
         with ran, self.trial.setting():
             self._got.gradients = self._gradients(inputs, outputs)
@@ -241,7 +199,7 @@ class Execution:
         return None
 
 
-def _both(status: Status, message: str) -> dict[Direction, Measurement]:
+def _both(status: Status, message: str) -> Found:
     return {"forward": Measurement(status, message), "backward": Measurement(status, message)}
 
 
@@ -257,10 +215,8 @@ def _stopped(ran: Recoverable) -> Measurement:
 
 
 def _shape_mismatch(got: list[Tensor], expected: list[Tensor]) -> str:
-    shapes = [[list(x.shape) for x in tensors] for tensors in (got, expected)]
-    return (
-        "" if shapes[0] == shapes[1] else f"outputs have shapes {shapes[0]}, not {shapes[1]}"[:400]
-    )
+    ours, theirs = [list(x.shape) for x in got], [list(x.shape) for x in expected]
+    return "" if ours == theirs else f"outputs have shapes {ours}, not {theirs}"[:400]
 
 
 def _same_bits(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from opmatrix_core.nouns import Dtype
+from opmatrix_kernels import trees
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {
     "bf16": torch.bfloat16,
@@ -46,19 +46,15 @@ class Sample:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def _flat(self) -> tuple[list[Any], TreeSpec]:
-        return tree_flatten((self.args, self.kwargs))
-
-    @property
     def leaves(self) -> list[Any]:
-        return self._flat[0]
+        return trees.leaves((self.args, self.kwargs))
 
     @property
     def arguments(self) -> list[tuple[int | str, Any]]:
         """Each with its position or its name."""
         return [*enumerate(self.args), *self.kwargs.items()]
 
-    @property
+    @cached_property
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
@@ -72,8 +68,9 @@ class Sample:
         return sum(tensor.numel() for tensor in self.tensors)
 
     def with_leaves(self, leaves: list[Any]) -> "Sample":
-        sample = Sample(*tree_unflatten(leaves, self._flat[1]))
-        sample.__dict__["_flat"] = (leaves, self._flat[1])
+        new = iter(leaves)
+        sample = Sample(trees.refilled(self.args, new), trees.refilled(self.kwargs, new))
+        sample.__dict__["leaves"] = leaves
         return sample
 
     def map(self, change: Callable[[int, Tensor], Tensor]) -> "Sample":

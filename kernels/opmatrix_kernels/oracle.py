@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -56,16 +57,24 @@ class Precise(TorchDispatchMode):
             raise TooCostly
         if not func.is_view:
             # What is written to must stay the tensor that the caller holds.
-            kept = int(func._schema.is_mutable)
+            kept = int(_mutates(func))
             args = (*args[:kept], *map(_widen, args[kept:]))
-            kwargs = {name: x if name == "out" else _widen(x) for name, x in kwargs.items()}
+            if kwargs:
+                kwargs = {name: x if name == "out" else _widen(x) for name, x in kwargs.items()}
         return self.apply(func, args, kwargs)
 
     def apply(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
+@cache
+def _mutates(func: OpOverload) -> bool:
+    return func._schema.is_mutable
+
+
 def _widen(value: Any) -> Any:
+    if type(value) is int:
+        return value
     if isinstance(value, Tensor):
         return value.to(_WIDE[value.dtype]) if value.dtype in _WIDE else value
     if isinstance(value, list):

@@ -12,6 +12,7 @@ from torch import Tensor
 from opmatrix_core.nouns import Direction
 from opmatrix_kernels import calls, runs, switches
 from opmatrix_kernels.bench import Bench
+from opmatrix_kernels.measure import Execution
 from opmatrix_kernels.measurement import Status
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.tally import Entry
@@ -66,12 +67,15 @@ def _settings(device: str) -> dict[str, Setting]:
     return settings
 
 
-def that_work(bench: Bench, direction: Direction, failure: Entry) -> list[str]:
+def that_work(
+    bench: Bench, direction: Direction, failure: Entry, execution: Execution | None
+) -> list[str]:
+    """`execution` is that of the failure, if it was kept."""
     trial = failure.trial
     op = trial.op or bench.op
     if trial.heavy:
         return []
-    execution = failure.execution or runs.only(direction, bench, trial, failure.case).execution
+    execution = execution or runs.only(direction, bench, trial, failure.case).execution
     # If the case now passes unchanged, no change can prove anything.
     if not (execution and execution.fails_alike(direction, op.fn, trial.setting)):
         return []

@@ -28,11 +28,12 @@ class Noise:
 
     def __init__(self) -> None:
         self._at = 0
+        self._pools: dict[torch.device, Tensor] = {}  # repeated, for a large tensor
 
     def like(self, tensor: Tensor) -> Tensor:
-        count, pool = tensor.numel(), _pool(tensor.device)
-        if count > _POOL // 2:
-            pool = pool.repeat(count // _POOL + 2)
+        count = tensor.numel()
+        if len(pool := self._pools.get(tensor.device, _pool(tensor.device))) < count + _POOL // 2:
+            pool = self._pools[tensor.device] = _pool(tensor.device).repeat(count // _POOL + 2)
         self._at = (self._at + 104_729 + count) % (_POOL // 2)
         return pool[self._at : self._at + count].view(tensor.shape)
 

@@ -55,12 +55,11 @@ def run(
     with attempt, _whole_card(bench, case) if trial.heavy else nullcontext():
         announce("oracle")
         sample = trial.make(drawer, case.size or 0)
+        guarded = stressed and bench.guarded
         execution = Execution(
-            op or trial.op or bench.op, trial, sample, drawer, bench.dtype, announce
+            op or trial.op or bench.op, trial, sample, drawer, bench.dtype, announce, guarded
         )
-        found = execution.measure(
-            backward, vet=stressed, guarded=stressed and bench.guarded, settled=settled
-        )
+        found = (stressed and execution.objection()) or execution.measure(backward, settled)
         if trial.optional:
             found = {d: m for d, m in found.items() if m.status is not Status.REFUSED}
         return Run({d: m for d, m in found.items() if backward or d == "forward"}, execution)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 
 ATTENTION_KERNELS = ("math", "flash", "mem_efficient", "cudnn")
+_ALLOWED = {k: getattr(torch._C, f"_get_{k}_sdp_enabled") for k in ATTENTION_KERNELS}
+_ALLOW = {k: getattr(torch._C, f"_set_sdp_use_{k}") for k in ATTENTION_KERNELS}
 
 
 @contextmanager
@@ -25,14 +27,14 @@ def deterministic() -> Iterator[None]:
 @contextmanager
 def attention_kernel(chosen: str) -> Iterator[None]:
     """As torch.nn.attention.sdpa_kernel, which costs several times as much as a small case."""
-    before = {k: getattr(torch._C, f"_get_{k}_sdp_enabled")() for k in ATTENTION_KERNELS}
-    for kernel in ATTENTION_KERNELS:
-        getattr(torch._C, f"_set_sdp_use_{kernel}")(kernel == chosen)
+    before = {kernel: allowed() for kernel, allowed in _ALLOWED.items()}
+    for kernel, allow in _ALLOW.items():
+        allow(kernel == chosen)
     try:
         yield
     finally:
         for kernel, enabled in before.items():
-            getattr(torch._C, f"_set_sdp_use_{kernel}")(enabled)
+            _ALLOW[kernel](enabled)
 
 
 @contextmanager

@@ -19,7 +19,6 @@ class Entry:
     case: Case
     trial: Trial
     measurement: Measurement
-    execution: Execution | None = None  # of a failure, so that remedies can start from it
 
 
 @dataclass
@@ -29,9 +28,12 @@ class Tally:
     repeats: list[bool] = field(default_factory=list)
     failures: int = 0
     gross: bool = False  # it fails under every policy
+    execution: Execution | None = None  # of the worst failure, so that remedies can start from it
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, execution: Execution | None = None) -> None:
         self.entries.append(entry)
+        if entry.measurement.failed and entry is self.worst:
+            self.execution = execution if execution and execution.light else None
         self.failures += entry.measurement.failed
         self.gross |= bool(entry.measurement.mismatch) or entry.measurement.excess > _WIDEST
 

@@ -1,4 +1,4 @@
-// One pass over a result and its float64 oracle. `_on_host` in compare.py is the same in NumPy.
+// One pass over a result and its float64 oracle. host.py is the same in NumPy.
 // It reads bits and widens them itself, so it needs no bf16 arithmetic and builds for any arch.
 
 typedef unsigned long long u64;
