@@ -68,7 +68,7 @@ def _settings(device: str) -> dict[str, Setting]:
 
 
 def that_work(
-    bench: Bench, direction: Direction, failure: Entry, execution: Execution | None
+    bench: Bench, direction: Direction, failure: Entry, execution: Execution | None = None
 ) -> list[str]:
     """`execution` is that of the failure, if it was kept."""
     trial = failure.trial

@@ -6,7 +6,7 @@ from opmatrix_core.outcomes import ORDINARY
 from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Task
 from opmatrix_worker import devices
-from opmatrix_worker.process import Launch
+from opmatrix_worker.launch import Launch
 from opmatrix_worker.supervisor import Supervisor
 
 

@@ -2,6 +2,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from opmatrix_core.errors import OpmatrixError
@@ -10,8 +11,8 @@ from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Task
 from opmatrix_worker import process
 from opmatrix_worker.devices import CPU, Device
+from opmatrix_worker.launch import Launch
 from opmatrix_worker.marker import Interrupted
-from opmatrix_worker.process import Launch
 from opmatrix_worker.supervisor import BadDevice, CannotStart, Supervisor
 from tests.servers import eventually
 from tests.worker.script import dead
@@ -193,6 +194,52 @@ def test_backend_that_cannot_load_is_named_and_spares_the_others(supervise):
     assert ready.problems == ["absent: KeyError: 'absent'"]
     with pytest.raises(CannotStart, match="absent"):
         supervise(backends=("absent",)).start(never)
+
+
+@pytest.fixture
+def install(script, tmp_path, monkeypatch):
+    """Writes a module where runners find it first."""
+    (folder := tmp_path / "site").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return lambda name, source: (folder / f"{name}.py").write_text(source)
+
+
+def test_runners_share_one_import_until_a_library_is_installed_again(supervise, install, tmp_path):
+    imports = tmp_path / "imports"
+    install("sitecustomize", f"print('old', file=open({str(imports)!r}, 'a'))")
+    supervisor = supervise()
+    assert verdicts(supervisor, "segfault") == ["valid", "crashed"]
+    assert imports.read_text().split() == ["old"]
+    install("sitecustomize", f"print('newer', file=open({str(imports)!r}, 'a'))")
+    supervisor.start(never)
+    assert imports.read_text().split() == ["old", "newer"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("raise OSError('libcudnn.so.9 is missing')", "OSError: libcudnn.so.9 is missing"),
+        ("import os; print('bad CPU', flush=True); os.abort()", "Aborted .*: bad CPU"),
+    ],
+)
+def test_torch_that_cannot_be_imported_is_named_as_the_cause(supervise, install, source, cause):
+    install("torch", source)
+    with pytest.raises(CannotStart, match=cause):
+        supervise(backends=("torch",)).start(never)
+
+
+@pytest.mark.parametrize("generations", [1, 2], ids=["keeper", "template"])
+def test_losing_a_runner_s_ancestor_is_not_blamed_on_its_case(supervise, script, generations):
+    def kill():
+        psutil.Process(script.await_start("gate").pid).parents()[generations - 1].kill()
+        script.set("open")
+
+    supervisor = supervise()
+    with ThreadPoolExecutor() as threads:
+        threads.submit(kill)
+        _, (backward,) = run(supervisor, "gate")
+    assert (backward.judged, backward.notes) == (3, [])
+    assert verdicts(supervisor, "segfault") == ["valid", "crashed"]
 
 
 def test_runner_sees_one_card_and_its_caches_but_no_secret(tmp_path, monkeypatch):

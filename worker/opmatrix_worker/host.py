@@ -19,9 +19,9 @@ from opmatrix_core.settings import Settings
 from opmatrix_core.tasks import Offer
 from opmatrix_kernels import backends as installed
 from opmatrix_worker.devices import Device
+from opmatrix_worker.launch import Launch
 from opmatrix_worker.lifetime import Lifetime
 from opmatrix_worker.pool import Pool
-from opmatrix_worker.process import Launch
 from opmatrix_worker.service import Service
 from opmatrix_worker.supervisor import CannotStart
 from opmatrix_worker.worker import Worker
@@ -75,6 +75,8 @@ class Host:
                 f"Cannot write to {self._settings.home}: {error.strerror}. Set OPMATRIX_HOME to"
                 " a folder of your own."
             ) from None
+        for launch in self._launches:
+            self._cleanup.callback(launch.close)
         self._pools = [Pool(launch, size, self.lifetime) for launch, size in self._launches.items()]
         return self
 

@@ -3,9 +3,19 @@
 The worker sends an empty line, to ask whether it is ready, and then only tasks.
 """
 
+from enum import IntEnum
+
 from opmatrix_core.nouns import Model
 from opmatrix_core.outcomes import Result
 from opmatrix_core.tasks import Offer
+
+
+class Role(IntEnum):
+    """What a runner is started for."""
+
+    PLAIN = 0
+    PROBE = 1  # it asks every backend what it offers
+    BLOCKING = 2  # CUDA reports a fault at some later call, unless launches block
 
 
 class Ready(Model):

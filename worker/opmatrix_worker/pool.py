@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from opmatrix_core.tasks import Offer
+from opmatrix_worker.launch import Launch
 from opmatrix_worker.lifetime import Lifetime
 from opmatrix_worker.marker import Interrupted
 from opmatrix_worker.messages import Ready
-from opmatrix_worker.process import Launch
 from opmatrix_worker.shards import Shard
 from opmatrix_worker.supervisor import BadDevice, CannotStart, Supervisor
 
@@ -21,7 +21,7 @@ RESTART_SECONDS = 15
 
 
 class Pool:
-    """The runners start at once and side by side, since each takes many seconds to import."""
+    """The runners start at once and side by side, since each takes seconds to come up."""
 
     def __init__(self, launch: Launch, size: int, lifetime: Lifetime) -> None:
         self.device, self.size = launch.device, size

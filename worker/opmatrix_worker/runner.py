@@ -3,7 +3,6 @@
 Tasks and replies travel on a socket of their own, since ops print to standard output.
 """
 
-import argparse
 import contextlib
 import gc
 import os
@@ -18,7 +17,7 @@ from opmatrix_core.nouns import Model
 from opmatrix_core.tasks import Offer, Task
 from opmatrix_kernels import backends
 from opmatrix_worker.marker import Interrupted, Marker
-from opmatrix_worker.messages import Ready, Reply
+from opmatrix_worker.messages import Ready, Reply, Role
 
 # Runners share a card, so none may sit on more than this between tasks.
 CACHED_BYTES = 1 << 30
@@ -100,40 +99,26 @@ def perform(task: Task, device: str, marker: Marker) -> Reply:
     return reply
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for number in ("channel", "marker"):
-        parser.add_argument(f"--{number}", type=int, required=True)
-    parser.add_argument("--device", required=True)
-    parser.add_argument("--probe", action="store_true")
-    parser.add_argument("backends", nargs="+")
-    options = parser.parse_args()
-
+def serve(role: Role, device: str, names: list[str], channel_number: int, shared: int) -> None:
+    """Until the worker hangs up or the device faults. Collections are off on entry."""
     be_expendable()
-    channel = socket.socket(fileno=options.channel)
-    channel.set_inheritable(False)
-    marker = Marker(options.marker)
+    if role is Role.BLOCKING:
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    channel = socket.socket(fileno=channel_number)
+    marker = Marker(shared)
 
     def say(message: Model) -> None:
         channel.sendall(message.model_dump_json().encode() + b"\n")
 
-    # Imports make millions of objects that live for ever, and each collection would visit them all.
-    gc.disable()
-    ready = prepare(options.backends, options.device, options.probe)
+    ready = prepare(names, device, role is Role.PROBE)
     gc.freeze()
     gc.enable()
     lines = channel.makefile("rb")
     lines.readline()
-    say(ready.model_copy(update={"wrong_answers": wrong_answers(ready.offers, options.device)}))
+    say(ready.model_copy(update={"wrong_answers": wrong_answers(ready.offers, device)}))
 
     for line in lines:
-        reply = perform(Task.model_validate_json(line), options.device, marker)
+        reply = perform(Task.model_validate_json(line), device, marker)
         say(reply)
         if reply.fault:
             break
-    # Libraries' exit handlers take seconds, and can hang on a faulted card.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

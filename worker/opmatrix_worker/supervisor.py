@@ -7,8 +7,9 @@ from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.nouns import DIRECTIONS, Direction
 from opmatrix_core.outcomes import ORDINARY, Case, Outcome, Result
 from opmatrix_core.tasks import Casualty, Task
-from opmatrix_worker.messages import Ready, Reply
-from opmatrix_worker.process import Launch, RunnerDied, RunnerProcess, Unwanted
+from opmatrix_worker.launch import Launch
+from opmatrix_worker.messages import Ready, Reply, Role
+from opmatrix_worker.process import RunnerDied, RunnerProcess, Unwanted
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +51,12 @@ class Supervisor:
         A `doomed` one is to repeat a crash, so its successor starts beside it.
         """
         self._retire()
-        # CUDA reports a fault at some later call, unless launches block.
         self._blocking = doomed and self._launch.device.kind == "cuda"
         if self._blocking:
-            self._runner = RunnerProcess(self._launch, environment={"CUDA_LAUNCH_BLOCKING": "1"})
+            self._runner = RunnerProcess(self._launch, Role.BLOCKING)
         else:
-            self._runner, self._spare = self._spare or RunnerProcess(self._launch, probe), None
+            role = Role.PROBE if probe else Role.PLAIN
+            self._runner, self._spare = self._spare or RunnerProcess(self._launch, role), None
         if doomed and not (self._spare or self._launch.device.exclusive):
             self._spare = RunnerProcess(self._launch)
         try:

@@ -3,16 +3,21 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Protocol, cast
 
 from opmatrix_core.outcomes import Case, Result
-from opmatrix_core.spelling import BACKENDS
+from opmatrix_core.spelling import BACKENDS, DEFAULT_BACKEND
 from opmatrix_core.tasks import Offer, Stage, Task
 
 # Called before each stage of each case, so that a crash or a hang can be pinned on it.
 Watch = Callable[[Case, Stage], None]
+_BEFORE_OPINFO = (
+    *("torch._inductor.utils", "torch.utils.cpp_extension", "expecttest", "hypothesis", "pytest"),
+    *("scipy.fft", "scipy.signal", "scipy.special", "scipy.stats"),
+)
 
 
 class DeviceFault(BaseException):
@@ -42,6 +47,19 @@ def load(name: str) -> Backend:
 
         return Suite(point)
     return cast(Backend, importlib.import_module(modules()[name]))
+
+
+def preload(name: str, device: str) -> None:
+    """Import what every runner of this backend would, as far as that leaves a card untouched."""
+    if name != DEFAULT_BACKEND:
+        return
+    importlib.import_module("opmatrix_kernels.examine")
+    if device == "cpu":
+        load(name)
+    else:  # OpInfo's tables ask the card what it can do, but most of their time goes to these
+        for module in _BEFORE_OPINFO:
+            with suppress(ImportError):
+                importlib.import_module(module)
 
 
 def needs(names: Iterable[str]) -> str:

@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from opmatrix_core.nouns import DIRECTIONS, Target
 from opmatrix_core.outcomes import ORDINARY, Case, Outcome, Result
 from opmatrix_core.tasks import Offer
@@ -68,7 +70,7 @@ def chatter(watch):
 
 
 def kill_worker(watch):
-    os.kill(os.getppid(), signal.SIGKILL)
+    next(parent for parent in psutil.Process().parents() if "worker" in parent.cmdline()).kill()
     time.sleep(600)
 
 
