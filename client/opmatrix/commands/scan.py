@@ -1,7 +1,7 @@
 """opmatrix scan"""
 
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -36,10 +36,10 @@ def command(
     if not find_spec("torch"):
         raise OpmatrixError("Scanning needs PyTorch. Install opmatrix where the script runs.")
     from opmatrix.scanning import scan
-    from opmatrix.scanning.scripts import run_script
+    from opmatrix.scanning.scripts import output_to_stderr, run_script
 
     found = scan(arch, dtype or ("bf16", "fp16"), memory and memory << 20)
-    with redirect_stdout(sys.stderr) if as_json else nullcontext(), found:
+    with output_to_stderr() if as_json else nullcontext(), found:
         finished = run_script(script, arguments, steps)
     if as_json:
         print_json(found.report)

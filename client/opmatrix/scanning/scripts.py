@@ -1,10 +1,12 @@
 """Run a user's script as `python script.py` would."""
 
 import itertools
+import os
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -12,6 +14,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 class _Enough(BaseException):
     """Passes through the script's own `except Exception`."""
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """That of child processes and of C libraries too, which write to the descriptor."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def run_script(path: Path, arguments: Sequence[str], steps: int | None) -> bool:

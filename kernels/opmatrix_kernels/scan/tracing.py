@@ -110,8 +110,7 @@ class Tracer(TorchDispatchMode):
         kept = _entries(op, sample, memory)
         part, copying = _only(sample, kept), Recoverable()
         with copying:
-            written = set(map(id, op.written(part)))
-            before = part.map(lambda _, x: x.clone() if id(x) in written else x)
+            before = _preserved(part, op.written(part))
         returned = op.func(*sample.args, **sample.kwargs)
         if copying.error:
             return returned, unjudged(first_line(copying.error))
@@ -125,6 +124,14 @@ class Tracer(TorchDispatchMode):
             torch.cuda.current_stream(device).synchronize()
         future = self._judge.submit(_judge_on, device, op, before, results, dtype, memory)
         return returned, future.result()
+
+
+def _preserved(sample: Sample, written: list[Tensor]) -> Sample:
+    """Copies what the call will change. In `p.data.add_(p.data)`, that is both arguments."""
+    if not written:
+        return sample
+    changing = {x.untyped_storage().data_ptr() for x in written}
+    return sample.map(lambda _, x: x.clone() if x.untyped_storage().data_ptr() in changing else x)
 
 
 def _judge_on(device: torch.device, *call: Any) -> Judged:

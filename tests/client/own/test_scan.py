@@ -215,6 +215,20 @@ def test_fused_attention_is_judged_by_its_formula(device, kind):
     assert not any("attention" in one.op for one in found.report.unjudged), found.report
 
 
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("add_", lambda x: x.data.add_(x.data, alpha=-0.5)),
+        ("exp", lambda x: torch.exp(x[:], out=x)),
+        ("_foreach_mul_", lambda x: torch._foreach_mul_([x], [x.detach()])),
+    ],
+)
+def test_a_call_may_read_what_it_writes_under_another_name(name, step):
+    with scan() as found:
+        step(narrow(8, 8))
+    assert found.report.safe and not any(one.op == name for one in found.report.unjudged)
+
+
 def test_what_was_not_judged_is_listed():
     @torch.library.custom_op("opmatrix_test::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:
@@ -295,6 +309,12 @@ def test_the_command_runs_a_script_and_exits_by_what_it_found(cli, script):
     assert failed.exit_code == 2 and "ValueError" in failed.stderr
     typo = cli("scan", script, "--arch", "sm_9000x")
     assert typo.exit_code == 2 and "step" not in typo.stdout
+
+
+def test_a_child_process_cannot_write_into_the_json(cli, tmp_path, capfd):
+    (script := tmp_path / "train.py").write_text("import os; os.system('echo a banner')")
+    assert json.loads(cli("scan", script, "--json").stdout)["calls"] == 0
+    assert tuple(capfd.readouterr()) == ("", "a banner\n")
 
 
 def test_the_matrix_is_asked_about_another_arch(cli, script, sqlite_store):
