@@ -2,9 +2,11 @@
 
 import dis
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from inspect import Parameter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -44,19 +46,48 @@ def argument_names(fn: Function) -> list[str]:
     return [one.name for one in parameters(fn) or [] if one.kind in POSITIONAL]
 
 
+class Several(nn.Module):
+    """The modules that one function refers to, under its names for them."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._modules.update(modules)
+
+
 def module_of(fn: Function) -> nn.Module | None:
-    """The module that `fn` is, is a method of, or is the only one that it refers to."""
-    for candidate in (fn, getattr(fn, "__self__", None), getattr(fn, "func", None)):
+    """The module that `fn` is, is a method of, or refers to."""
+    for candidate in (fn, getattr(fn, "__self__", None)):
         if isinstance(candidate, nn.Module):
             return candidate
-    if not inspect.isfunction(fn):
-        return None
-    seen = inspect.getclosurevars(fn)
-    # `seen.globals` also takes an attribute, as in `x.norm()`, for a global of that name.
-    loaded = {step.argval for step in dis.get_instructions(fn) if step.opname == "LOAD_GLOBAL"}
-    values = (*seen.nonlocals.values(), *(x for name, x in seen.globals.items() if name in loaded))
-    modules = {id(value): value for value in values if isinstance(value, nn.Module)}
-    return modules.popitem()[1] if len(modules) == 1 else None
+    found = {x: name for name, x in _referred(fn) if isinstance(x, nn.Module)}
+    if len(found) > 1:
+        found = {x: name for x, name in found.items() if [*x.parameters(), *x.buffers()]}
+    if len(found) > 1:
+        return Several({name: x for x, name in found.items()})
+    return next(iter(found), None)
+
+
+def _referred(fn: Function) -> Iterator[tuple[str, Any]]:
+    """What it holds or names, besides the arguments of a call."""
+    if (wrapped := getattr(fn, "__wrapped__", None)) is not None:
+        yield "module", module_of(wrapped)
+    if isinstance(fn, partial):
+        yield "module", module_of(fn.func)
+        yield from ((f"argument{i}", x) for i, x in enumerate(fn.args))
+        yield from fn.keywords.items()
+    elif inspect.isfunction(fn):
+        yield from ((one.name, one.default) for one in parameters(fn) or [])
+        yield from inspect.getclosurevars(fn).nonlocals.items()
+        yield from ((name, fn.__globals__.get(name)) for name in _globals(fn.__code__))
+
+
+def _globals(code: CodeType) -> Iterator[str]:
+    """`getclosurevars` misses those of inner functions, and takes `x.norm()` for one."""
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            yield step.argval
+        elif isinstance(step.argval, CodeType):
+            yield from _globals(step.argval)
 
 
 def _autograd_function(fn: Function) -> Any:

@@ -24,12 +24,17 @@ from opmatrix_kernels.op import Domain, Sample
 ORDINARY_SIZES = (16, 64, 128, 256)
 
 
+def follow_torch() -> None:
+    """Seed Python's and NumPy's generators as torch's was seeded."""
+    random.seed(torch.initial_seed())
+    np.random.seed(torch.initial_seed() % 2**32)
+
+
 def arguments(kernel: Kernel, n: int) -> Sample:
-    """As the user gives them. Python's and NumPy's generators follow torch's seed."""
+    """As the user gives them."""
     given = kernel.inputs
     if callable(given):
-        random.seed(torch.initial_seed())
-        np.random.seed(torch.initial_seed() % 2**32)
+        follow_torch()
         given = given(n)
     if isinstance(given, Mapping):
         return Sample((), {**given, **kernel.kwargs})

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,19 +29,29 @@ _SIZED = (ORDINARY, "odd_sizes", "long", "positions")  # the families whose size
 
 def judge_kernel(kernel: Kernel, task: Task, device: str, watch: Watch) -> list[Result]:
     """One result for each direction."""
-    with undisturbed(), _always_compiling():
+    # The caller's autocast is for the kernel. It would spoil the reference's float32 runs.
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    suspended = torch.autocast(device, enabled=False) if autocast else nullcontext()
+    with undisturbed(), _always_compiling(), suspended:
         torch.default_generator.manual_seed(task.seed)
-        subject = _Subject(kernel, task, device)
+        inputs = Inputs(kernel, TORCH_DTYPES[task.dtype], device)
+        with closing(inputs.state):
+            return _examine(
+                _Subject(kernel, inputs, task.op, device, autocast), task, device, watch
+            )
+
+
+def _examine(subject: "_Subject", task: Task, device: str, watch: Watch) -> list[Result]:
+    results = examine(subject.op(), task, device, watch)
+    forward, backward = (result.outcomes for result in results)
+    derived = any(outcome.judged for outcome in backward)
+    tried = forward + backward if derived else forward
+    refusals = [o.refusal for o in tried if o.refused and o.family in _SIZED]
+    # Refusing odd sizes must not spare a kernel the long ones. Finding the sizes that it takes
+    # means running it outside any case, which a kernel that has crashed is not trusted with.
+    if refusals and not task.casualties and subject.fit(refusals[0], derived):
         results = examine(subject.op(), task, device, watch)
-        forward, backward = (result.outcomes for result in results)
-        derived = any(outcome.judged for outcome in backward)
-        tried = forward + backward if derived else forward
-        refusals = [o.refusal for o in tried if o.refused and o.family in _SIZED]
-        # Refusing odd sizes must not spare a kernel the long ones. Finding the sizes that it takes
-        # means running it outside any case, which a kernel that has crashed is not trusted with.
-        if refusals and not task.casualties and subject.fit(refusals[0], derived):
-            results = examine(subject.op(), task, device, watch)
-        return noted(results, subject.notes())
+    return noted(results, subject.notes())
 
 
 @contextmanager
@@ -65,11 +75,14 @@ def _always_compiling() -> AbstractContextManager[object]:
 
 
 class _Subject:
-    def __init__(self, kernel: Kernel, task: Task, device: str) -> None:
-        self._kernel, self._name, self._device = kernel, task.op, device
-        self._inputs = inputs = Inputs(kernel, TORCH_DTYPES[task.dtype], device)
+    def __init__(
+        self, kernel: Kernel, inputs: Inputs, name: str, device: str, autocast: torch.dtype | None
+    ) -> None:
+        self._kernel, self._inputs, self._name, self._device = kernel, inputs, name, device
         self._definition = Definition(inputs.state.taken_by(kernel.reference))
-        self._under_test = UnderTest(inputs.state.taken_by(kernel.fn), self._definition)
+        fn = inputs.state.taken_by(kernel.fn)
+        fn = torch.autocast(device, autocast)(fn) if autocast else fn
+        self._under_test = UnderTest(fn, self._definition)
         self._notes: list[str] = []
         # The examples that the user gave, the ones whose sizes are our choice, and ways to grow.
         self._given: list[Sample] = []
@@ -103,10 +116,17 @@ class _Subject:
         )
 
     def notes(self) -> list[str]:
-        names = self._inputs.names(self._first)
-        clobbered = [names[i] for i in self._under_test.clobbered]
-        overwrites = f"It overwrites {', '.join(clobbered)}, and the reference does not."
-        return self._notes + ([overwrites] if clobbered else [])
+        notes, names = list(self._notes), self._inputs.names(self._first)
+        if clobbered := [names[i] for i in self._under_test.clobbered]:
+            notes.append(f"It overwrites {', '.join(clobbered)}, and the reference does not.")
+        if hidden := self._under_test.hidden:
+            notes.append(
+                f"Parameters that were neither varied nor judged: {hidden}. Give their module as"
+                " the kernel, or pass them as inputs."
+            )
+        if unread := sorted(self._definition.reader.unread):
+            notes.append(f"Not compared: {', '.join(unread)}. Return the tensors that it holds.")
+        return notes
 
     def fit(self, refusal: str, backward: bool) -> bool:
         """Keep to sizes that the kernel takes. False if it takes no ordinary input at all."""
@@ -155,7 +175,10 @@ class _Subject:
             with Recoverable():  # a reference in NumPy works only without gradients
                 self._definition.study(calls.fresh(self._first, grad=False))
                 inputs.gradients = False
+                self._notes.append("The reference runs only without gradients, so none is judged.")
             return
+        if not self._definition.count:
+            raise OpmatrixError("The reference returns no tensor or number, and writes to none.")
         own = len(inputs.example.tensors)
         trained = any(x.requires_grad for x in self._first.tensors[own:])
         if trained and reached and max(reached) < own:

@@ -34,8 +34,13 @@ class Kernel:
                 )
         if not isinstance(self.domains, Mapping):
             raise OpmatrixError('domains maps an argument to its interval: {"p": (0, 1)}.')
+        if not isinstance(self.kwargs, Mapping):
+            raise OpmatrixError('kwargs maps a keyword to its value: {"eps": 1e-6}.')
         for name in ("constants", "devices"):
             if isinstance(one := getattr(self, name), str | int):
                 object.__setattr__(self, name, (one,))
+        named = isinstance(self.constants, Collection)
+        if not (named and all(isinstance(key, str | int) for key in self.constants)):
+            raise OpmatrixError('constants lists arguments by name or position: ["cos", 2].')
         if unknown := set(self.devices) - {"cpu", "cuda"}:
             raise OpmatrixError(f"devices holds {unknown.pop()!r}. Choose from cpu and cuda.")

@@ -1,23 +1,26 @@
 """What a call gives: all that it returns, and then the arguments that it writes to."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves
-from torch.utils.dlpack import from_dlpack
 
 from opmatrix_kernels import calls, oracle
 from opmatrix_kernels.custom.callables import Function
+from opmatrix_kernels.custom.outputs import Reader
 from opmatrix_kernels.op import NotApplicable, Sample
+
+_Flat = Callable[[Sample], list[Any]]
 
 
 class Definition:
     """The reference. `study` learns from one call what it writes to."""
 
     def __init__(self, fn: Function) -> None:
-        self._fn = fn
+        self.reader = Reader()
+        self._fn = _flat(fn, self.reader)
         self.written: list[int] = []  # positions among the sample's tensors
         self.unreturned: list[int] = []  # those of them that are results in their own right
         self.count = 0  # of results
@@ -32,19 +35,18 @@ class Definition:
         self.unreturned = _unreturned(self.written, given, returned)
         results = [*returned, *(given.tensors[i] for i in self.unreturned)]
         self.count = len(results)
-        tensors = [x for x in results if isinstance(x, Tensor)]
-        graph = _graph(tensors)
+        graph = _graph(results)
         written = (node for node in graph if isinstance(node, BackwardCFunction))
         self.plain = all(isinstance(node, _Alias._backward_cls) for node in written)
-        reached = {*map(id, tensors), *(id(n.variable) for n in graph if hasattr(n, "variable"))}
+        reached = set(map(id, (*results, *_leaves(graph))))
         return [i for i, x in enumerate(inputs.tensors) if id(x) in reached]
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
         if not self.written:
-            return _returned(self._fn, Sample(args, kwargs))
+            return self._fn(Sample(args, kwargs))
         given = _writable(Sample(args, kwargs))
         before = {id(x): x.grad_fn for x in (given.tensors[i] for i in self.written)}
-        results = [*_returned(self._fn, given), *(given.tensors[i] for i in self.unreturned)]
+        results = [*self._fn(given), *(given.tensors[i] for i in self.unreturned)]
         # What was written with gradients off, as by an optimizer, has none.
         return [
             x.detach() if id(x) in before and before[id(x)] is x.grad_fn else x for x in results
@@ -55,9 +57,10 @@ class UnderTest:
     """The kernel, giving the results that its definition gives, wherever it leaves them."""
 
     def __init__(self, fn: Function, definition: Definition) -> None:
-        self._fn, self._definition = fn, definition
+        self._fn, self._definition = _flat(fn, definition.reader), definition
         self.written: list[int] | None = None  # known after the first call
         self.clobbered: list[int] = []  # written to, and no result
+        self.hidden = 0  # parameters that it trains, and that are not among its arguments
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
         given = Sample(args, kwargs)
@@ -68,8 +71,9 @@ class UnderTest:
         if self.written is None:
             returned, self.written = _watched(self._fn, given)
             self.clobbered = _unreturned(self.written, given, returned)
+            self.hidden = sum(isinstance(x, nn.Parameter) for x in _leaves(_graph(returned)))
         else:
-            returned = _returned(self._fn, given)
+            returned = self._fn(given)
         definition = self._definition
         for extra in ([], definition.unreturned, definition.written, self.written):
             if len(returned) + len(extra) == definition.count:
@@ -96,27 +100,15 @@ def _writable(sample: Sample) -> Sample:
     return sample.map(lambda _, x: alias(x) if x.requires_grad else x)
 
 
-def _returned(fn: Function, sample: Sample) -> list[Any]:
-    returned = fn(*sample.args, **sample.kwargs)
-    if isinstance(returned, Tensor):
-        return [returned]
-    if type(returned) is dict:
-        returned = [returned[key] for key in sorted(returned, key=str)]
-    leaves = map(_from_library, tree_leaves(returned))
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor | bool | int | float)]
+def _flat(fn: Function, reader: Reader) -> _Flat:
+    return lambda sample: reader.values(fn(*sample.args, **sample.kwargs))
 
 
-def _from_library(leaf: Any) -> Any:
-    """NumPy's, CuPy's and JAX's arrays as tensors."""
-    foreign = hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor)
-    return from_dlpack(leaf) if foreign else leaf
-
-
-def _watched(fn: Function, sample: Sample) -> tuple[list[Any], list[int]]:
+def _watched(fn: _Flat, sample: Sample) -> tuple[list[Any], list[int]]:
     """Values are compared too, since a raw kernel writes behind autograd's back."""
     dense = {i: x for i, x in enumerate(sample.tensors) if x.layout == torch.strided}
     before = {i: (x._version, x.detach().clone()) for i, x in dense.items()}
-    returned = _returned(fn, sample)
+    returned = fn(sample)
 
     def changed(x: Tensor, version: int, old: Tensor) -> bool:
         return x._version != version or not bool(((x == old) | (x.isnan() & old.isnan())).all())
@@ -135,9 +127,13 @@ def _overlaps(tensor: Tensor) -> bool:
     return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _graph(tensors: list[Tensor]) -> set[Any]:
-    """The autograd nodes behind these tensors."""
-    waiting, seen = [x.grad_fn for x in tensors], set()
+def _leaves(graph: set[Any]) -> list[Tensor]:
+    return [node.variable for node in graph if hasattr(node, "variable")]
+
+
+def _graph(results: list[Any]) -> set[Any]:
+    """The autograd nodes behind these results."""
+    waiting, seen = [x.grad_fn for x in results if isinstance(x, Tensor)], set()
     while waiting:
         if (node := waiting.pop()) and node not in seen:
             seen.add(node)

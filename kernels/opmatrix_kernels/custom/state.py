@@ -1,7 +1,8 @@
 """A module's parameters and buffers become further arguments, so that they are judged too."""
 
+import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from inspect import Parameter
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from opmatrix_core.errors import OpmatrixError
-from opmatrix_kernels.custom import callables
+from opmatrix_kernels.custom import callables, pairing
 from opmatrix_kernels.custom.callables import Function
+from opmatrix_kernels.custom.outputs import Reader
 from opmatrix_kernels.op import Sample
 
 PREFIX = "self."  # of their keywords; no real argument has a dot in its name
@@ -21,6 +23,7 @@ class State:
 
     def __init__(self, fn: Function, reference: Function, example: Sample) -> None:
         self._example = example
+        self._for_backward = ExitStack()
         self._owner = callables.module_of(fn)
         if self._owner is None and isinstance(reference, nn.Module) and self._missing(fn):
             self._owner = reference
@@ -38,17 +41,27 @@ class State:
     def tensors(self) -> dict[str, Tensor]:
         return self.parameters | self.buffers
 
+    def close(self) -> None:
+        """Give the modules their own tensors back, after a backward pass."""
+        self._for_backward.close()
+
     def taken_by(self, fn: Function) -> Function:
         """`fn` as a function of its arguments and of the state's keywords."""
         module, call = callables.module_of(fn), callables.runnable(fn)
         if module is None and self._owner is None:
             return call
-        modules = {id(one): one for one in (self._owner, module) if one is not None}
+        modules = [one for one in (self._owner, module) if one is not None]
         names = {id(tensor): name for name, tensor in self.tensors.items()}
         names |= self._counterparts(module) if module is not None else {}
         by_name, in_order = self._passed_to(fn) if module is None else ({}, [])
+        if in_order and isinstance(self._owner, callables.Several):
+            raise OpmatrixError(
+                "The kernel refers to several modules, so its parameters have no order. Put them"
+                " in one module."
+            )
 
         def stateful(*args: Any, **kwargs: Any) -> Any:
+            self.close()
             state = {name: kwargs.pop(PREFIX + name) for name in self.tensors}
             kwargs |= {keyword: state[name] for keyword, name in by_name.items()}
             tensors = {key: state[name] for key, name in names.items()}
@@ -58,23 +71,35 @@ class State:
                 ]
                 device = Sample(args, kwargs | state).tensors[0].device
                 tensors |= {id(x): _for_oracle(x, device) for x in others}
-            with _swapped(list(modules.values()), tensors):
-                return call(*args, *(state[name] for name in in_order), **kwargs)
+            with _swapped(modules, tensors):
+                returned = call(*args, *(state[name] for name in in_order), **kwargs)
+            self._swap_in_backward(returned, modules, tensors)
+            return returned
 
         return stateful
+
+    def _swap_in_backward(
+        self, returned: Any, modules: list[nn.Module], tensors: Mapping[int, Tensor]
+    ) -> None:
+        """A backward pass may read the module again, as a checkpoint's does."""
+
+        def swap(_: object) -> None:
+            self.close()
+            self._for_backward.enter_context(_swapped(modules, tensors))
+
+        for x in Reader().values(returned):
+            if isinstance(x, Tensor) and x.grad_fn:
+                x.grad_fn.register_prehook(swap)
 
     def _counterparts(self, module: nn.Module) -> dict[int, str]:
         """For each of another module's tensors, by identity, the name of ours that stands in."""
         if self._owner is None:
             return {}
         theirs = dict(module.named_parameters())
-        order = list(theirs) if theirs.keys() == self.parameters.keys() else list(self.parameters)
-        if [x.shape for x in theirs.values()] != [self.parameters[name].shape for name in order]:
-            raise OpmatrixError(
-                f"The kernel's parameters are {_listed(self.parameters)}, and the reference's are"
-                f" {_listed(theirs)}. They must match by name, or else in order. Otherwise, give a"
-                " function of the inputs and the kernel's parameters as the reference."
-            )
+        if isinstance(module, callables.Several) or isinstance(self._owner, callables.Several):
+            order = pairing.by_value(theirs, self.parameters)
+        else:
+            order = pairing.by_name_or_order(theirs, self.parameters)
         return dict(zip(map(id, theirs.values()), order, strict=True)) | {
             id(buffer): name
             for name, buffer in module.named_buffers()
@@ -103,12 +128,19 @@ class State:
 def _swapped(modules: list[nn.Module], tensors: Mapping[int, Tensor]) -> Iterator[None]:
     """Whatever else the call sets on a module, such as a cache, is undone too."""
     saved = {part: dict(vars(part)) for module in modules for part in module.modules()}
+    slots: list[tuple[Any, str, Tensor]] = []
     try:
         for part, before in saved.items():
             for kind in ("_parameters", "_buffers"):
-                vars(part)[kind] = {k: tensors.get(id(x), x) for k, x in before[kind].items()}
+                # The copy takes what the call registers. A scripted module's is only a handle.
+                holder = vars(part)[kind] = copy.copy(before[kind])
+                slots += [(holder, name, x) for name, x in holder.items() if id(x) in tensors]
+        for holder, name, x in slots:
+            holder[name] = tensors[id(x)]
         yield
     finally:
+        for holder, name, x in slots:
+            holder[name] = x
         for part, before in saved.items():
             vars(part).clear()
             vars(part).update(before)
@@ -117,7 +149,3 @@ def _swapped(modules: list[nn.Module], tensors: Mapping[int, Tensor]) -> Iterato
 def _for_oracle(tensor: Tensor, device: torch.device) -> Tensor:
     dtype = torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to(device, dtype, copy=True)
-
-
-def _listed(tensors: Mapping[str, Tensor]) -> str:
-    return ", ".join(f"{name}{list(x.shape)}" for name, x in tensors.items())[:300] or "none"

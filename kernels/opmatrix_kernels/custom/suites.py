@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
+import torch
+
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.nouns import digest
 from opmatrix_core.outcomes import Result
 from opmatrix_core.tasks import Offer, Task
 from opmatrix_kernels import targets
 from opmatrix_kernels.backends import Watch
-from opmatrix_kernels.custom.judging import judge_kernel
+from opmatrix_kernels.custom.inputs import follow_torch
+from opmatrix_kernels.custom.judging import judge_kernel, undisturbed
 from opmatrix_kernels.custom.kernel import Kernel
 from opmatrix_kernels.definitions import definitions
 
@@ -34,7 +37,11 @@ class Suite:
 
     def _kernels(self) -> dict[str, Kernel]:
         """Names start with the suite's, so that they cannot be taken for PyTorch's."""
-        kernels = self.point.load()
+        # Examples and parameters are drawn on import, and every runner must get the same ones.
+        with undisturbed():
+            torch.manual_seed(0)
+            follow_torch()
+            kernels = self.point.load()
         if not isinstance(kernels, Mapping) or not all(
             isinstance(kernel, Kernel) for kernel in kernels.values()
         ):

@@ -1,12 +1,15 @@
 """`check` takes kernels as users write them, and leaves the caller's things alone."""
 
 import copy
+import dataclasses
 import json
 import math
 import random
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,6 +17,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from opmatrix import OpmatrixError, check
 from opmatrix_kernels.backends import DeviceFault
@@ -106,10 +110,6 @@ def test_a_reference_that_calls_float_is_still_float64():
     ids=["module", "in order", "by name", "starred"],
 )
 def test_parameter_gradients_are_judged(reference):
-    def halved(*arguments):
-        dx, dw = rms_norm_gradients(*arguments)
-        return dx, dw / 2
-
     assert quick(Norm(), reference, matrix()).valid
     assert quick(Norm(halved), reference, matrix()).backward.witness.tensor == "gradient of gain"
 
@@ -119,6 +119,71 @@ def test_a_reference_may_close_over_the_module_or_a_copy():
     twin = copy.deepcopy(norm)
     assert quick(norm, lambda x: rms_norm(x, norm.gain), matrix()).valid
     assert quick(lambda x: norm(x)[1:], lambda x: rms_norm(x, twin.gain)[1:], matrix()).valid
+
+
+def halved(*arguments):
+    dx, dw = rms_norm_gradients(*arguments)
+    return dx, dw / 2
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda norm, act, linear: lambda x: act(norm(x)),
+        lambda norm, act, linear: lambda x: linear(norm(x)),
+        lambda norm, act, linear: lambda x, inner=norm: inner(x),
+        lambda norm, act, linear: partial(lambda inner, x: inner(x), norm),
+        lambda norm, act, linear: torch.enable_grad()(lambda x: norm(x)),
+    ],
+    ids=["beside a stateless one", "one of two", "default", "partial", "decorated"],
+)
+def test_parameters_are_judged_however_a_function_holds_its_modules(around):
+    others = nn.Tanh(), nn.Linear(16, 4).bfloat16()
+    reference = around(nn.RMSNorm(16, eps=1e-6), *others)
+    assert quick(around(Norm().bfloat16(), *others), reference, matrix()).valid
+    report = quick(around(Norm(halved).bfloat16(), *others), reference, matrix())
+    assert verdicts(report) == ("valid", "wrong")
+    assert report.backward.witness.tensor.endswith("gain")
+
+
+def test_several_modules_are_paired_by_value_and_left_alone():
+    whole = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 16))
+    z, norm, act, a = copy.deepcopy(whole).bfloat16()
+    report = quick(lambda x: a(act(norm(z(x)))), whole, matrix())
+    assert report.valid and not norm.running_mean.any(), report
+    with pytest.raises(OpmatrixError, match="no order"):
+        quick(lambda x: a(z(x)), lambda x, p, q, r, s: x, matrix())
+    a, z = Norm(), Norm()
+    with pytest.raises(OpmatrixError, match="exactly one copy"):
+        quick(lambda x: a(z(x)), nn.Sequential(Norm(), Norm()), matrix())
+
+
+def test_parameters_out_of_reach_are_owned_up_to():
+    held = SimpleNamespace(norm=Norm().bfloat16())
+    report = quick(lambda x: held.norm(x), lambda x: rms_norm(x, x.new_ones(16)), matrix())
+    assert "neither varied nor judged: 1" in str(report)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_backward_pass_that_reads_the_module_sees_the_same_parameters(device):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    kernel = Checkpointed(nn.Linear(16, 16), nn.Tanh(), Norm())
+    before = list(map(id, kernel.parameters()))
+    reference = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.RMSNorm(16, eps=1e-6))
+    report = quick(kernel, reference, matrix(), device=device)
+    assert report.valid, report
+    assert list(map(id, kernel.parameters())) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_gets_the_varied_parameters():
+    kernel = torch.jit.script(nn.Linear(16, 4))
+    weight = kernel.weight
+    report = check(kernel, nn.Linear(16, 4), matrix(), resize=False)
+    assert report.valid and kernel.weight is weight, report
 
 
 def test_an_ignored_weight_is_wrong_even_while_it_is_all_ones():
@@ -199,6 +264,29 @@ def test_every_output_is_judged():
     assert quick(lambda x: {"top": x.max(-1), "sum": x.sum(-1)}, reference, matrix()).valid
     report = quick(lambda x: {"sum": x.sum(-1), "top": x.min(-1)}, reference, matrix())
     assert report.forward.verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    "holder", [dict, SimpleNamespace, dataclasses.make_dataclass("Pair", ["a", "b"])]
+)
+def test_named_results_are_compared_by_name_at_any_depth(holder):
+    def reference(x):
+        return 2 * x, holder(a=x.sin(), b=x.cos())
+
+    assert quick(lambda x: (2 * x, holder(b=x.cos(), a=x.sin())), reference, matrix()).valid
+    report = quick(lambda x: (2 * x, holder(b=x.sin(), a=x.cos())), reference, matrix())
+    assert report.forward.verdict == "wrong"
+
+
+def test_a_dict_meets_a_tuple_in_order():
+    assert quick(lambda x: {"out": 2 * x, "lse": -x}, lambda x: (2 * x, -x), matrix()).valid
+
+
+def test_a_result_that_cannot_be_read_is_owned_up_to():
+    def both(x):
+        return 2 * x, torch.distributions.Normal(x, 1)
+
+    assert "Not compared: Normal" in str(quick(both, both, matrix()))
 
 
 def test_keywords_and_other_arguments_arrive():
@@ -378,6 +466,11 @@ def test_a_reference_in_numpy_judges_the_forward_pass():
     assert quick(torch.sin, lambda x: np.tanh(x.numpy()), vector).forward.verdict == "wrong"
 
 
+def test_a_numpy_scalar_is_a_result():
+    report = quick(lambda x: (x > 0).sum(), lambda x: (x.numpy() > 0).sum(), vector)
+    assert report.forward.verdict == "valid" and "only without gradients" in str(report), report
+
+
 def test_a_reference_defines_its_gradient_unless_it_is_the_kernel_itself():
     def straight_through(x):
         return x + (x.round() - x).detach()
@@ -402,6 +495,15 @@ def test_gradients_are_judged_wherever_it_is_called(mode):
     with mode():
         report = quick(with_backward(torch.sin, lambda g, x: g), torch.sin, matrix())
     assert verdicts(report) == ("valid", "wrong")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_callers_autocast_is_the_kernels_alone(device):
+    inputs = (*matrix(), matrix()[0].T)
+    with torch.autocast(device, torch.bfloat16):
+        assert quick(torch.mm, torch.mm, inputs, "bf16", device).valid
+        # Its gradients keep only bf16's bits.
+        assert quick(torch.mm, torch.mm, inputs, "fp16", device).backward.verdict == "wrong"
 
 
 def test_a_device_fault_is_a_crash_even_if_tidying_up_raises():
@@ -443,6 +545,9 @@ def test_the_report_prints_as_text_html_and_json():
         ({"domains": {"wieght": (0, 1)}}, "Did you mean weight"),
         ({"domains": {"x": 1}}, r"Give \(low, high\)"),
         ({"domains": {"x": (1.001, 1.002)}}, "holds no value"),
+        ({"reference": lambda x, weight: None}, "returns no tensor"),
+        ({"kwargs": [1e-6]}, "kwargs maps"),
+        ({"constants": [torch.ones(2)]}, "by name or position"),
         ({"constants": [5]}, "The tensors are: x, weight"),
         ({"fn": Norm(), "reference": nn.LayerNorm(16), "inputs": matrix()}, "must match"),
         ({"fn": Norm(), "reference": lambda x: 2 * x, "inputs": matrix()}, "takes gain"),

@@ -1,7 +1,9 @@
 """An installed package's kernels get jobs, answers and triage like PyTorch's."""
 
+import importlib
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -72,6 +74,20 @@ def test_an_edit_changes_a_suites_definitions(tmp_path, monkeypatch):
     assert suite.offers("cpu")[0].definitions != before.definitions
     with pytest.raises(OpmatrixError, match="must be a dict"):
         Suite(EntryPoint("acme", "edited_kernels:vector", "opmatrix.suites")).offers("cpu")
+
+
+def test_every_runner_draws_the_same_examples(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    drawn = []
+    for name in ("drawn_once", "drawn_again"):
+        example = "(torch.randn(8) + random.random() + numpy.random.rand(),)"
+        source = f"import random, numpy\n{SUITE.replace('vector)', f'{example})')}"
+        (tmp_path / f"{name}.py").write_text(source)
+        importlib.invalidate_caches()
+        Suite(EntryPoint("acme", f"{name}:KERNELS", "opmatrix.suites")).offers("cpu")
+        drawn.append(sys.modules[name].KERNELS["sin"].inputs[0].tolist())
+        random.random()
+    assert drawn[0] == drawn[1]
 
 
 @GPU
