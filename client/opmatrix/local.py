@@ -19,6 +19,11 @@ def advertised(settings: Settings, url: str) -> Iterator[None]:
         yield
 
 
+def service_url(settings: Settings) -> str:
+    """Empty if there is none. Its workers wake at once, where the store alone is only polled."""
+    return settings.url or running_url(settings)
+
+
 def running_url(settings: Settings) -> str:
     """Empty unless `up` is running."""
     try:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from opmatrix_core.settings import DEFAULT_PORT
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -31,6 +33,13 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 policy = click.option("--policy", metavar="NAME", help="Judge by: default, strict or lenient.")
+port = click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=DEFAULT_PORT,
+    show_default=True,
+    help="0 takes a free one.",
+)
 
 # Each takes the name of the `Where` field that it fills.
 selectors = together(

@@ -28,6 +28,12 @@ def test_an_answer_leads_with_the_verdict_then_evidence_then_what_to_do(cli, sql
     ]
 
 
+def test_a_script_that_cannot_be_written_names_the_cause(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(Client, "repro", lambda client, id: "pass")
+    result = cli("repro", "7f3a", "-o", tmp_path / "missing" / "fault.py")
+    assert result.exit_code == 2 and "No such file or directory" in result.stderr
+
+
 def test_ask_exits_0_for_valid_1_for_other_verdicts_and_2_for_errors(cli, sqlite_store):
     put(sqlite_store, cell())
     valid = cli("ask", "add", "--arch", "9.0", "--json")
@@ -91,6 +97,7 @@ def test_submit_waits_until_its_job_is_over(cli, sqlite_store, ending, code):
     assert (result.exit_code, job["state"]) == (code, ending)
     assert job["request"]["labels"]["commit"] == "abc"
     assert ending in cli("jobs", "show", job["id"]).stdout
+    assert json.loads(cli("jobs", "--json", "show", job["id"]).stdout)["id"] == job["id"]
     assert job["id"] in cli("jobs").stdout
     assert device.id in cli("workers", "--targets").stdout
 
@@ -108,6 +115,7 @@ def test_a_token_is_printed_once_and_a_given_one_never(cli):
 
 def test_the_operators_commands_work_end_to_end(cli, sqlite_store, tmp_path):
     put(sqlite_store, cell(), cell())
+    assert cli("prune", "--days", "nan").exit_code == 2
     assert "1 results" in cli("prune", "--days", 0).stdout
     assert cli("backup", tmp_path / "copy.db").exit_code == 0
     elsewhere = {"OPMATRIX_HOME": str(tmp_path / "new")}

@@ -25,6 +25,7 @@ from opmatrix_core.jobs import Job
 def command(ctx: click.Context, /, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first, or follow or cancel one."""
     if ctx.invoked_subcommand:
+        ctx.default_map = {ctx.invoked_subcommand: {"as_json": as_json}}
         return
     with Client() as client:
         jobs = client.jobs(**filters)

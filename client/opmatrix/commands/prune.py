@@ -1,5 +1,7 @@
 """opmatrix prune"""
 
+import math
+
 import click
 
 from opmatrix import options
@@ -15,6 +17,8 @@ def command(days: float, dry_run: bool, as_json: bool) -> None:
     """Delete old history, but never a result that a current answer rests on."""
     from opmatrix_service.pruning import prune
 
+    if math.isnan(days):  # it passes any range, and to Postgres every time is before it
+        raise click.BadParameter("it is not a number", param_hint="--days")
     with Client() as client:
         counts = prune(client.own_store("prune"), days, dry_run)
     if as_json:

@@ -7,6 +7,7 @@ import click
 from opmatrix import options
 from opmatrix.client import Client
 from opmatrix.output import print_json, say
+from opmatrix_core.errors import OpmatrixError
 
 
 @click.command("repro")
@@ -26,7 +27,10 @@ def command(id: str, output: Path | None, as_json: bool) -> None:
     with Client() as client:
         script = client.repro(id)
     if output:
-        output.write_text(script, encoding="utf-8")
+        try:
+            output.write_text(script, encoding="utf-8")
+        except OSError as error:
+            raise OpmatrixError(f"Cannot write {output}: {error.strerror}.") from None
     if as_json:
         print_json({"id": id, "script": script})
     elif output:

@@ -4,7 +4,7 @@ import click
 
 from opmatrix import failing, hosting, options, submitting
 from opmatrix.client import Client
-from opmatrix.local import running_url
+from opmatrix.local import service_url
 from opmatrix_core.jobs import JobRequest
 from opmatrix_core.settings import Settings
 
@@ -28,7 +28,7 @@ def command(
     carries on. If `opmatrix up` is running or OPMATRIX_URL is set, the job goes there.
     """
     settings = Settings.from_env()
-    url = settings.url or running_url(settings)
+    url = service_url(settings)
     with Client(url, settings=settings) as client:
         if url:
             job = submitting.wait(client, client.submit(request))

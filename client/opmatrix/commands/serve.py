@@ -2,18 +2,13 @@
 
 import click
 
-from opmatrix_core.settings import DEFAULT_PORT, Settings
+from opmatrix import options
+from opmatrix_core.settings import Settings
 
 
 @click.command("serve")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=DEFAULT_PORT,
-    show_default=True,
-    help="0 takes a free one.",
-)
+@options.port
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning"]),

@@ -6,7 +6,7 @@ import click
 
 from opmatrix import failing, options, submitting
 from opmatrix.client import Client
-from opmatrix.local import running_url
+from opmatrix.local import service_url
 from opmatrix.output import say
 from opmatrix_core.jobs import JobRequest
 from opmatrix_core.settings import Settings
@@ -24,9 +24,7 @@ def command(
 
     --fail-on implies --wait. Exits 1 if it fails so, or if the job is cancelled.
     """
-    settings = Settings.from_env()
-    # A running `up` wakes its workers at once, where the store alone is only polled.
-    with Client(settings.url or running_url(settings)) as client:
+    with Client(service_url(Settings.from_env())) as client:
         job = client.submit(request)
         if wait or fail_on:
             try:

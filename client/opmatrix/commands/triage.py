@@ -9,7 +9,7 @@ import click
 
 from opmatrix import hosting, options, submitting
 from opmatrix.client import Client
-from opmatrix.local import running_url
+from opmatrix.local import service_url
 from opmatrix.output import coloured, one_line, print_json, print_table, say
 from opmatrix_core.jobs import Job
 from opmatrix_core.settings import Settings
@@ -152,8 +152,7 @@ def _scope(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _client() -> Client:
-    settings = Settings.from_env()
-    return Client(settings.url or running_url(settings), settings=settings)
+    return Client(service_url(Settings.from_env()))
 
 
 def _see_through(

@@ -4,21 +4,15 @@ import contextlib
 
 import click
 
-from opmatrix import hosting
+from opmatrix import hosting, options
 from opmatrix.local import advertised, running_url
 from opmatrix.output import say
 from opmatrix_core.errors import OpmatrixError
-from opmatrix_core.settings import DEFAULT_PORT, Settings
+from opmatrix_core.settings import Settings
 
 
 @click.command("up")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=DEFAULT_PORT,
-    show_default=True,
-    help="0 takes a free one.",
-)
+@options.port
 @hosting.device_options
 @hosting.runner_options
 def command(

@@ -6,7 +6,7 @@ import logging
 import click
 
 from opmatrix import hosting
-from opmatrix.local import running_url
+from opmatrix.local import service_url
 from opmatrix_core.settings import DEFAULT_PORT, Settings
 
 log = logging.getLogger("opmatrix_worker")
@@ -34,7 +34,7 @@ def command(
     logs.configure(settings)
     log.setLevel(logging.INFO)
     hosting.stop_on_signals()
-    url = settings.url or running_url(settings) or f"http://127.0.0.1:{DEFAULT_PORT}"
+    url = service_url(settings) or f"http://127.0.0.1:{DEFAULT_PORT}"
     service = Service(url, settings)
     if not (service.local or settings.broker_url):
         log.warning("OPMATRIX_BROKER_URL is not set, so new work is only noticed at a heartbeat.")
