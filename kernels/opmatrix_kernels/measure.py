@@ -14,6 +14,7 @@ from opmatrix_kernels.draws import Drawer
 from opmatrix_kernels.envelope import Envelope
 from opmatrix_kernels.explain import Pair, explain, still_fails
 from opmatrix_kernels.faults import Recoverable, first_line
+from opmatrix_kernels.formats import format_of
 from opmatrix_kernels.measurement import RANDOM, Measurement, Status
 from opmatrix_kernels.op import Mismatch, NotApplicable, Op, Sample
 from opmatrix_kernels.reruns import Reruns
@@ -93,7 +94,7 @@ class Execution:
         return {}
 
     def _compared(self, expected: list[Tensor], settled: Collection[Direction]) -> Found:
-        outputs = enumerate(zip(self._got.outputs, self._reference.outputs, strict=True))
+        outputs = enumerate(zip(self._as_defined(), self._reference.outputs, strict=True))
         gradients = enumerate(zip(self._got.gradients, expected, strict=False))
         self._pairs = [Pair("forward", i, got, want.detach()) for i, (got, want) in outputs]
         self._pairs += [Pair("backward", i, got, want) for i, (got, want) in gradients]
@@ -102,6 +103,20 @@ class Execution:
         )
         envelope = Envelope(reruns, self._reference.traits, self.trial.long)
         return explain(self._pairs, envelope, settled)
+
+    def _as_defined(self) -> list[Tensor]:
+        """The outputs. A result is held to its own dtype's precision, so one that is coarser than
+        both the tested dtype and what the reference returns is widened first."""
+        outputs, bits = self._got.outputs, format_of(self.dtype).bits
+        if self.op.fn is self.op.reference or all(format_of(x.dtype).bits >= bits for x in outputs):
+            return outputs
+        with Recoverable():
+            defined = calls.forward(self.op.reference, calls.fresh(self.sample, grad=False))
+            return [
+                x.float() if format_of(x.dtype).bits < min(bits, format_of(y.dtype).bits) else x
+                for x, y in zip(outputs, defined, strict=True)
+            ]
+        return outputs
 
     @property
     def light(self) -> bool:

@@ -114,7 +114,11 @@ class Host:
             self.workers[-1].join(self.lifetime)
         for worker in self.workers:
             worker.registered.wait()
-        wakeups.listen(self._settings.broker, {w.id: w.pool.wake for w in self.workers})
+        wakeups.listen(
+            self._settings.broker,
+            {worker.id: worker.pool.wake for worker in self.workers},
+            lambda: any(len(pool.shards) < pool.size for pool in self._pools),
+        )
 
     def offers(self) -> list[Offer]:
         return [offer for pool in self.probe() for offer in pool.offers]

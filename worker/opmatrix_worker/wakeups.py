@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 # The embedded broker is a table, and cannot push. This is most of a small job's wait.
 POLL_SECONDS = 0.04
+# A busy runner asks for its next shard unbidden, and polling would only take its core.
+BUSY_POLL_SECONDS = 0.2
 
 
 def check(broker_url: str) -> None:
@@ -29,9 +31,14 @@ def check(broker_url: str) -> None:
         ) from None
 
 
-def listen(broker_url: str, wake: Mapping[str, Callable[[], None]]) -> None:
-    """For the rest of this process's life, call `wake[id]` on each message for that worker."""
-    Transport.polling_interval = POLL_SECONDS
+def listen(
+    broker_url: str, wake: Mapping[str, Callable[[], None]], idle: Callable[[], bool]
+) -> None:
+    """For the rest of this process's life, call `wake[id]` on each message for that worker.
+
+    `idle` says whether any runner is waiting for one.
+    """
+    Transport.polling_interval = property(lambda _: POLL_SECONDS if idle() else BUSY_POLL_SECONDS)
     by_queue = {wake_queue(worker): callback for worker, callback in wake.items()}
     app = Celery("opmatrix", broker=broker_url, set_as_current=False, fixups=[])
     app.conf.update(

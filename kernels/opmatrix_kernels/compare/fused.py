@@ -1,5 +1,6 @@
 """The comparison on a GPU: one pass of `fused.cu`, and one wait for any number of tensors."""
 
+import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -28,15 +29,15 @@ Work = tuple[Format, Format, Tensor, Tensor, Tensor | None]
 def compare_all(works: Sequence[Work]) -> list[Comparison]:
     chunks = [(i, at) for i, work in enumerate(works) for at in range(0, work[2].numel(), _CHUNK)]
     out = torch.zeros(len(chunks), 7, dtype=torch.int64, device="cuda")
-    rows = iter(out)
+    rows = itertools.count(out.data_ptr(), 7 * 8)
     for stored, judged, got, expected, envelope in works:
-        got = _flat(got, got.dtype if got.dtype in _STORED else torch.float64, got.device)
-        expected = _flat(expected, torch.float64, got.device)
-        spread = expected if envelope is None else _flat(envelope, torch.float64, got.device)
+        got = _packed(got, got.dtype if got.dtype in _STORED else torch.float64, got.device)
+        expected = _packed(expected, torch.float64, got.device)
+        spread = expected if envelope is None else _packed(envelope, torch.float64, got.device)
         kernel = _kernel(got.dtype, stored, judged, envelope is not None)
         for at in range(0, got.numel(), _CHUNK):
             count = min(_CHUNK, got.numel() - at)
-            pieces = (x[at:] if at else x for x in (got, expected, spread))
+            pieces = (x.data_ptr() + at * x.itemsize for x in (got, expected, spread))
             # Enough blocks to fill any card, and few enough that their atomics cost nothing.
             kernel(min(-(-count // 1024), 8192), 256, *pieces, next(rows), count)
     found = [Comparison()] * len(works)
@@ -46,10 +47,12 @@ def compare_all(works: Sequence[Work]) -> list[Comparison]:
     return found
 
 
-def _flat(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    flat = tensor.detach().resolve_neg().to(device, dtype, non_blocking=True).contiguous().view(-1)
+def _packed(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    placed = tensor.dtype == dtype and tensor.device == device
+    if not (placed and tensor.is_contiguous()) or tensor.is_neg():
+        tensor = tensor.detach().resolve_neg().to(device, dtype, non_blocking=True).contiguous()
     # The kernel loads four elements at once.
-    return flat.clone() if flat.data_ptr() % 32 else flat
+    return tensor.clone() if tensor.data_ptr() % 32 else tensor
 
 
 @cache

@@ -578,3 +578,17 @@ print(opmatrix.check(lambda x: x[torch.full_like(x, 4096).long()], torch.clone, 
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.startswith("crashed") and "Restart Python" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_a_coarser_result_passes_only_where_the_reference_returns_one(dtype):
+    def coarse(x):
+        return x.sin().bfloat16()
+
+    def verdict(reference):
+        inputs = (torch.randn(6, 16),)
+        report = check(coarse, reference, inputs, dtype, backward=False, depth="quick")
+        return report.forward.verdict
+
+    assert verdict(torch.sin) == "wrong"
+    assert verdict(lambda x: x.double().sin().bfloat16()) == "valid"
