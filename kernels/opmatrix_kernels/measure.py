@@ -88,13 +88,13 @@ class Execution:
             return _both(Status.UNJUDGED, RANDOM)
         if reference.traits.uninitialised:
             return _both(Status.UNJUDGED, "uninitialised output")
-        if mismatch := _shape_mismatch(outputs, reference.outputs):
-            found = _both(Status.UNJUDGED, "the forward pass has the wrong shape")
+        if mismatch := _shape_mismatch(outputs, reference.outputs) or self._too_coarse(outputs):
+            found = _both(Status.UNJUDGED, "the forward pass has the wrong shape or dtype")
             return found | {"forward": Measurement(Status.JUDGED, mismatch=mismatch)}
         return {}
 
     def _compared(self, expected: list[Tensor], settled: Collection[Direction]) -> Found:
-        outputs = enumerate(zip(self._as_defined(), self._reference.outputs, strict=True))
+        outputs = enumerate(zip(self._got.outputs, self._reference.outputs, strict=True))
         gradients = enumerate(zip(self._got.gradients, expected, strict=False))
         self._pairs = [Pair("forward", i, got, want.detach()) for i, (got, want) in outputs]
         self._pairs += [Pair("backward", i, got, want) for i, (got, want) in gradients]
@@ -104,19 +104,18 @@ class Execution:
         envelope = Envelope(reruns, self._reference.traits, self.trial.long)
         return explain(self._pairs, envelope, settled)
 
-    def _as_defined(self) -> list[Tensor]:
-        """The outputs. A result is held to its own dtype's precision, so one that is coarser than
-        both the tested dtype and what the reference returns is widened first."""
-        outputs, bits = self._got.outputs, format_of(self.dtype).bits
+    def _too_coarse(self, outputs: list[Tensor]) -> str:
+        """A result is held to its own dtype's precision, so that must be the one that is meant."""
+        bits = format_of(self.dtype).bits
         if self.op.fn is self.op.reference or all(format_of(x.dtype).bits >= bits for x in outputs):
-            return outputs
+            return ""
         with Recoverable():
             defined = calls.forward(self.op.reference, calls.fresh(self.sample, grad=False))
-            return [
-                x.float() if format_of(x.dtype).bits < min(bits, format_of(y.dtype).bits) else x
-                for x, y in zip(outputs, defined, strict=True)
-            ]
-        return outputs
+            for got, meant in zip(outputs, defined, strict=True):
+                least = min(bits, format_of(meant.dtype).bits)
+                if meant.is_floating_point() and format_of(got.dtype).bits < least:
+                    return f"an output is {got.dtype}, not {meant.dtype}"
+        return ""
 
     @property
     def light(self) -> bool:
