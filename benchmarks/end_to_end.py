@@ -32,16 +32,16 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return statistics.median(times)
 
 
-def command(*words: str, show: bool = False) -> Callable[[], object]:
-    hidden = None if show else subprocess.DEVNULL
-    return partial(subprocess.run, words, stdout=hidden, stderr=hidden, check=True)
+def command(*words: str) -> Callable[[], str]:
+    return partial(subprocess.check_output, words, stderr=subprocess.DEVNULL, text=True)
 
 
 def report(what: str, theirs: float, ours: float) -> None:
     print(f"{what}: plain {theirs:.2f} s, ours {ours:.3f} s, {theirs / ours:.1f}x", flush=True)
 
 
-def on_a_warm_worker(device: str, arch: str) -> None:
+def on_a_warm_worker(device: str, arch: str, loop: float) -> None:
+    """`loop` is the plain loop's time without its imports."""
     up = [*OPMATRIX, "up", "--port", "0", "--device", device, "--backend", "torch"]
     with subprocess.Popen(up, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as host:
         try:
@@ -54,7 +54,7 @@ def on_a_warm_worker(device: str, arch: str) -> None:
                     assert done.state == "finished"
 
                 job("add")
-                print(f"all samples, workers already up: {seconds(partial(job, '*')):.1f} s")
+                report("all samples, imports done", loop, seconds(partial(job, "*")))
                 script = seconds(command(*PLAIN, device, ONE_OP))
                 report("one op, Python", script, seconds(partial(job, ONE_OP), 5))
                 report("one op, standard depth", script, seconds(partial(job, ONE_OP, "standard")))
@@ -73,12 +73,15 @@ def main(device: str, rounds: int) -> None:
         os.environ["OPMATRIX_HOME"] = home
         caches = [f"{name}={home}" for name in ("PYTORCH_KERNEL_CACHE_PATH", "CUDA_CACHE_PATH")]
         for number in range(rounds):
-            loop = seconds(command("env", *caches, *PLAIN, device, show=True))
+            start = time.perf_counter()
+            printed = command("env", *caches, *PLAIN, device)()
+            loop = time.perf_counter() - start
+            print(printed, end="")
             sweep = command(*OPMATRIX, "run", "--op", "*", "--arch", arch, "--depth", "quick")
             report(f"all samples, {'warm' if number else 'cold'}", loop, seconds(sweep))
         ask = command(*OPMATRIX, "ask", "add", "--arch", arch)
         report("ask", seconds(command(sys.executable, "-c", "import torch"), 3), seconds(ask, 5))
-        on_a_warm_worker(device, arch)
+        on_a_warm_worker(device, arch, float(printed.split()[-1]))
 
 
 if __name__ == "__main__":

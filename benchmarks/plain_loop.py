@@ -5,6 +5,7 @@ python benchmarks/plain_loop.py DEVICE [OP...]
 
 import contextlib
 import sys
+import time
 import warnings
 
 import torch
@@ -55,6 +56,7 @@ def directions_that_differ(op, sample):
 
 def main(device, *names):
     warnings.simplefilter("ignore")
+    start = time.perf_counter()
     cases, flagged = 0, {"forward": set(), "backward": set()}
     for op in op_db:
         if op.supports_dtype(torch.bfloat16, device) and (not names or op.full_name in names):
@@ -65,6 +67,7 @@ def main(device, *names):
                     for direction in directions_that_differ(op, sample):
                         flagged[direction].add(op.full_name)
     print(f"{cases:,} cases; ops flagged:", {key: len(ops) for key, ops in flagged.items()})
+    print("seconds after the imports:", round(time.perf_counter() - start, 2))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Real PyTorch kernels that crash, hang or run out of memory cost one case, and no later op."""
 
+import subprocess
+import sys
+
 import pytest
 
 from opmatrix_core.outcomes import ORDINARY
@@ -78,3 +81,15 @@ def test_fault_on_a_card_costs_one_case(card, examine, op, message):
 @pytest.mark.gpu
 def test_filling_a_card_costs_one_case(card, examine):
     assert_one_unjudged(examine("greedy", card))
+
+
+@pytest.mark.gpu
+def test_imports_ahead_of_a_fork_leave_the_card_alone(card):
+    """Or every runner would import for itself, and a start would take twice as long."""
+    source = """if True:
+        from opmatrix_worker import template
+        assert template.preloaded("torch", "cuda")
+        import torch
+        assert torch.cuda.is_available() and template.cuda_has_started()
+    """
+    subprocess.run([sys.executable, "-c", source], check=True)

@@ -1,6 +1,7 @@
 """Backends, one module each. Importing this package imports no array library."""
 
 import importlib
+import os
 import pkgutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,9 +15,10 @@ from opmatrix_core.tasks import Offer, Stage, Task
 
 # Called before each stage of each case, so that a crash or a hang can be pinned on it.
 Watch = Callable[[Case, Stage], None]
+# OpInfo's tables ask the card what it can do, but most of their time goes to importing these.
 _BEFORE_OPINFO = (
     *("torch._inductor.utils", "torch.utils.cpp_extension", "expecttest", "hypothesis", "pytest"),
-    *("scipy.fft", "scipy.signal", "scipy.special", "scipy.stats"),
+    *("scipy.fft", "scipy.signal", "scipy.special", "scipy.stats", "numba.cuda", "cupy"),
 )
 
 
@@ -56,7 +58,11 @@ def preload(name: str, device: str) -> None:
     importlib.import_module("opmatrix_kernels.examine")
     if device == "cpu":
         load(name)
-    else:  # OpInfo's tables ask the card what it can do, but most of their time goes to these
+        return
+    from unittest.mock import patch
+
+    # Asked whether there is a card, torch would start CUDA to find out.
+    with patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         for module in _BEFORE_OPINFO:
             with suppress(ImportError):
                 importlib.import_module(module)
