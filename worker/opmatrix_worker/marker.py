@@ -24,13 +24,16 @@ class Marker:
         os.ftruncate(descriptor, SIZE)
         self._memory = mmap.mmap(descriptor, SIZE)
         self._moves = 0
+        self._last: tuple[Case | None, str] = None, ""  # a case has several stages
 
     def watch(self, case: Case, stage: Stage) -> None:
         """Called in the runner, before each stage of each case."""
         if self._memory[0]:
             raise Interrupted
         self._moves += 1
-        line = f"{self._moves} {stage} {case.model_dump_json()}\n".encode()
+        if case is not self._last[0]:
+            self._last = case, case.model_dump_json()
+        line = f"{self._moves} {stage} {self._last[1]}\n".encode()
         self._memory[LINE : LINE + len(line)] = line
 
     def reset(self) -> None:
