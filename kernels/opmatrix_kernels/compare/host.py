@@ -66,8 +66,8 @@ def _chunk(
     ulps = (error / ulp).astype(np.float32)
     excess = ulps + ulps if envelope is None else (error / (0.5 * ulp + envelope)).astype("f4")
     at = excess.argmax()
-    if mismatched is not None or excess[at] > CEILING:
-        excess = np.minimum(excess, CEILING)
+    if mismatched is not None or not excess[at] <= CEILING:
+        excess = np.fmin(excess, CEILING)  # a NaN too, which would pass any limit
         if mismatched is not None:
             excess[mismatched] = np.inf
         at = excess.argmax()

@@ -16,6 +16,11 @@ def sinc(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1, angle.sin() / angle)
 
 
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    gap = torch.where(x == y, 0, x - y)  # equal infinities have none
+    return torch.maximum(x, y) + (-gap.abs()).exp().log1p()
+
+
 def _shifted(x: Tensor, dim: int) -> Tensor:
     return x - x.detach().amax(dim, keepdim=True)
 
@@ -51,6 +56,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 REFERENCES: dict[str, Callable[..., Tensor]] = {
     "sinc": sinc,
+    "logaddexp": logaddexp,
     "softmax": softmax,
     "log_softmax": log_softmax,
     "nn.functional.gelu": gelu,

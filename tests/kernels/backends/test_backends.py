@@ -15,8 +15,9 @@ from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Task
 from opmatrix_kernels import backends, opinfo
 from opmatrix_kernels.backends import jax as jax_backend
-from opmatrix_kernels.libraries import adapter, inductor
+from opmatrix_kernels.libraries import adapter, inductor, stepwise
 from opmatrix_kernels.libraries.translations import TRANSLATIONS, Library
+from opmatrix_kernels.op import Sample
 
 ON_CARD = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -115,6 +116,26 @@ def test_a_formula_that_rounds_each_step_is_no_fault():
         task, "cpu", unwatched, lambda lib, x: x, lambda x: [x.args[0] * x.args[0].sigmoid()]
     )
     assert verdicts(stepped) == ["valid", "valid"]
+
+
+def test_jax_s_logaddexp_may_cancel_as_its_formula_does():
+    case = Case(family="inference", variant="4")
+    task = task_of("logaddexp", depth="standard").model_copy(update={"only": case})
+    forward, _ = jax_backend.run(task, "cpu", unwatched)
+    (outcome,) = forward.outcomes
+    assert outcome.ulp > 8
+    assert outcome.excess <= 4
+
+
+@pytest.mark.parametrize("name", stepwise.REFERENCES)
+def test_each_formula_is_the_op_that_it_stands_for(name):
+    op = opinfo.op(name)
+    formula = stepwise.REFERENCES[name]
+    torch.manual_seed(0)
+    samples = [x for x in op.samples(torch.float64, "cpu") if not x.kwargs and x.args[0].ndim]
+    plain = [x for x in samples if x.size] or [Sample((torch.randn(9, dtype=torch.float64),))]
+    for sample in plain:
+        torch.testing.assert_close(formula(*sample.args), op.fn(*sample.args))
 
 
 def test_the_gradient_that_is_judged_is_jaxs_own(monkeypatch):

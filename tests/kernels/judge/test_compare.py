@@ -53,6 +53,11 @@ def test_an_early_overflow_is_a_gross_error(device):
     assert one(-INF, 1e39, device).excess > 100
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_envelope_that_is_not_a_number_excuses_nothing(device):
+    assert one(2, 1, device, NAN).excess > 1e9
+
+
 def mixture(seed, count, dtype):
     """Results near their oracle, over the whole range, with every special value among them."""
     generator = torch.Generator().manual_seed(seed)
