@@ -4,7 +4,7 @@ Each family stands on its latest outcome, except that a later run cannot hide a 
 less closely: by being shallower, by leaving the family out, or by failing to judge it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from opmatrix_core.cells import Cell, Provenance
@@ -51,16 +51,16 @@ def _entries(history: Iterable[Cell]) -> list[Entry]:
     cells = [cell for cell in cells if cell.provenance.labels.mainline] or cells
     entries: list[Entry] = []
     for cell in sorted(cells, key=_age):
-        entries = [entry for entry in entries if not _supersedes(cell, *entry)]
+        tried = {outcome.family: outcome for outcome in cell.outcomes}
+        entries = [entry for entry in entries if not _supersedes(cell, tried, *entry)]
         entries += [(cell, outcome) for outcome in cell.outcomes]
     return entries
 
 
-def _supersedes(later: Cell, earlier: Cell, outcome: Outcome) -> bool:
+def _supersedes(later: Cell, tried: Mapping[str, Outcome], earlier: Cell, outcome: Outcome) -> bool:
     if not later.outcomes or _depth(later) < _depth(earlier):
         return False
-    again = next((o for o in later.outcomes if o.family == outcome.family), None)
-    if again is not None:
+    if again := tried.get(outcome.family):
         # Running out of memory on the large cases is no evidence that they were fixed.
         return again.unjudged <= outcome.unjudged or _seen(again) >= _seen(outcome)
     if all(o.refused and not (o.judged or o.unjudged) for o in later.outcomes):

@@ -178,6 +178,8 @@ def _classify(
 ) -> tuple[Kind | None, list[str]]:
     """The kind of change, and the families that make it so."""
     old, new = _states(before.values(), policy), _states(after.values(), policy)
+    if old == new and min(new.values(), default=_State.PASSES) > _State.FAILS:
+        return None, []  # as most cells are
     both = [name for name in new if name in old]
     # Values that nobody could judge before may have been wrong all along.
     unseen = [name for name in new if name not in old or old[name] is _State.RUNS]
@@ -215,15 +217,17 @@ def _classify(
 def _states(outcomes: Iterable[Outcome], policy: Policy) -> dict[str, _State]:
     states = {}
     for outcome in outcomes:
-        tests = {
-            _State.CRASHES: outcome.crashed,
-            _State.FAILS: policy.fails(outcome),
-            _State.REFUSES: outcome.refused and outcome.family == ORDINARY,
-            _State.PASSES: outcome.judged,
-            _State.RUNS: outcome.unjudged,
-        }
-        if (state := next((state for state, met in tests.items() if met), None)) is not None:
-            states[outcome.family] = state
+        family = outcome.family
+        if outcome.crashed:
+            states[family] = _State.CRASHES
+        elif policy.fails(outcome):
+            states[family] = _State.FAILS
+        elif outcome.refused and family == ORDINARY:
+            states[family] = _State.REFUSES
+        elif outcome.judged:
+            states[family] = _State.PASSES
+        elif outcome.unjudged:
+            states[family] = _State.RUNS
     return states
 
 

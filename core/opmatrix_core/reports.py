@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import TypeVar
 from xml.etree import ElementTree
 
 from opmatrix_core import diff
@@ -15,9 +15,9 @@ from opmatrix_core.audit.findings import Audit
 from opmatrix_core.cells import Cell
 from opmatrix_core.nouns import Target, Verdict
 from opmatrix_core.policy import DEFAULT, Policy
+from opmatrix_core.reported import Status
 
 K = TypeVar("K", bound=str)
-Status = Literal["passed", "failed", "skipped"]
 
 # GitHub refuses a comment of more than 65,536 characters.
 MARKDOWN_LIMIT = 60_000
@@ -209,4 +209,3 @@ def _inert(text: str) -> str:
 
 
 _WRITERS: dict[str, Callable[[Report], str]] = {"markdown": _markdown, "junit": _junit, "csv": _csv}
-FORMATS = tuple(_WRITERS)

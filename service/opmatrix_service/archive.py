@@ -4,6 +4,7 @@ The zip's comment, and so the file's last bytes, is the SHA-256 of all that prec
 """
 
 import hashlib
+import io
 import json
 import os
 import zipfile
@@ -12,13 +13,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import IO
+from typing import IO, NamedTuple, cast
 
 from pydantic import ValidationError
 
 from opmatrix_core.cells import Cell
 from opmatrix_core.errors import OpmatrixError, TooLarge
 from opmatrix_core.nouns import Model, Target
+from opmatrix_service.programs import as_text
 
 FORMAT = "opmatrix-export"
 VERSION = 1
@@ -46,18 +48,27 @@ class Manifest(Model):
     parts: dict[str, list[str]]  # by op, the members that hold its results
 
 
-def write(file: IO[bytes], cells: Iterable[Cell]) -> Manifest:
+class Written(NamedTuple):
+    """A result that is JSON already, and so need not be opened."""
+
+    id: str
+    op: str
+    target: Target
+    text: str
+
+
+def write(file: IO[bytes], results: Iterable[Cell | Written]) -> Manifest:
     """`file` must be empty, seekable and open for reading too."""
     targets: set[Target] = set()
     backends: dict[str, set[str]] = defaultdict(set)
     ids: dict[str, list[str]] = defaultdict(list)
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as bundle:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle:
         parts = _Parts(bundle, file)
-        for cell in cells:
-            targets.add(cell.target)
-            backends[cell.target.backend].add(cell.op)
-            ids[cell.op].append(cell.id[:_ID_DIGITS])
-            parts.add(cell)
+        for each in results:
+            targets.add(each.target)
+            backends[each.target.backend].add(each.op)
+            ids[each.op].append(each.id[:_ID_DIGITS])
+            parts.add(each.op, each.text if isinstance(each, Written) else as_text(each))
         parts.flush()
         manifest = Manifest(
             created=datetime.now(UTC),
@@ -112,7 +123,8 @@ class Archive:
     def cells(self, op: str) -> Iterator[Cell]:
         with _refusing():
             for name in dict.fromkeys(self.manifest.parts.get(op, [])):
-                with self._bundle.open(name) as part:
+                # A member's own `readline` goes 512 bytes at a time.
+                with io.BufferedReader(cast(io.RawIOBase, self._bundle.open(name))) as part:
                     while line := part.readline(MAX_ITEM):
                         cell = Cell.model_validate_json(line)
                         if cell.op != op:
@@ -155,11 +167,11 @@ class _Parts:
         self._lines: dict[str, list[bytes]] = defaultdict(list)
         self._held = self._unpacked = 0
 
-    def add(self, cell: Cell) -> None:
-        line = cell.model_dump_json(exclude_defaults=True).encode() + b"\n"
+    def add(self, op: str, text: str) -> None:
+        line = text.encode() + b"\n"
         if len(line) > MAX_ITEM:
-            raise TooLarge(f"A result for {cell.op} is over {MAX_ITEM // MIB} MiB. Leave it out.")
-        self._lines[cell.op].append(line)
+            raise TooLarge(f"A result for {op} is over {MAX_ITEM // MIB} MiB. Leave it out.")
+        self._lines[op].append(line)
         self._held += len(line)
         if self._held > _BUFFER:
             self.flush()

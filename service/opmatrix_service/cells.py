@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from opmatrix_core.cells import Cell, CellQuery, Exhibit, HistoryQuery, Where, WitnessRef
 from opmatrix_core.errors import Conflict, NotFound
@@ -10,13 +11,26 @@ from opmatrix_core.nouns import Target
 from opmatrix_core.outcomes import Outcome
 from opmatrix_core.shelves import Shelf
 from opmatrix_service import shipped
-from opmatrix_service.programs import with_programs
+from opmatrix_service.programs import from_text
 from opmatrix_service.selection import Condition, Selection
 from opmatrix_service.store import Reader, Store, rows
 
 EVERYTHING = Where()
 IN_ORDER = "ORDER BY op, dtype, target, direction DESC"
 PAGE = 500
+
+
+class Stored(NamedTuple):
+    """A result from the history, not yet opened."""
+
+    id: str
+    op: str
+    target: str  # its key
+    body: str
+    programs: str | None
+
+    def open(self) -> Cell:
+        return from_text(self.body, self.programs)
 
 
 def current(db: Reader, where: Where = EVERYTHING) -> list[Cell]:
@@ -29,7 +43,7 @@ def shelf(db: Reader, selection: Selection, job: str = "") -> Shelf:
         return shelf_of_runs(db, selection.condition(db).among("job", [job_id(db, job)]))
     where = selection.condition(db)
     found = rows(db, f"SELECT DISTINCT op, target FROM cells WHERE {where}", where.values)
-    ops, targets = {op for op, _ in found}, _described(db, {key for _, key in found})
+    ops, targets = {op for op, _ in found}, described(db, (key for _, key in found)).values()
     return Shelf(
         ops, targets, lambda some: read(db, "cells", where.copy().among("op", some), IN_ORDER)
     )
@@ -45,7 +59,7 @@ def shelf_of_runs(db: Reader, where: Condition) -> Shelf:
         keys.add(key)
     return Shelf(
         list(serials),
-        _described(db, keys),
+        described(db, keys).values(),
         lambda some: by_serial(db, [serial for op in some for serial in serials.get(op, [])]),
     )
 
@@ -62,28 +76,28 @@ def of_commit(db: Reader, commit: str, where: Where = EVERYTHING) -> list[Cell]:
     return read(db, "results", condition, "ORDER BY at, serial") if commit else []
 
 
-def history(db: Reader, where: Where, limit: int = 100) -> list[Cell]:
-    """Newest first, with replays, pull requests and suspect results among them."""
-    order = f"ORDER BY at DESC, serial DESC LIMIT {int(limit)}"
-    return read(db, "results", _condition(db, where), order)
-
-
-def every(db: Reader, where: Where = EVERYTHING, job: str = "") -> Iterator[Cell]:
+def every(db: Reader, where: Where = EVERYTHING, job: str = "") -> Iterator[Stored]:
     """All history, or one job's, with programs, a page at a time in the order it was stored."""
     condition = _condition(db, where)
     if job:
         condition.among("job", [job])
-    sql = f"""SELECT serial, body, programs FROM results WHERE serial > :last AND {condition}
-              ORDER BY serial LIMIT {PAGE}"""
+    sql = f"""SELECT serial, id, op, target, body, programs FROM results
+              WHERE serial > :last AND {condition} ORDER BY serial LIMIT {PAGE}"""
     last = 0
     while page := rows(db, sql, condition.values | {"last": last}):
         last = page[-1][0]
-        yield from (with_programs(Cell.model_validate_json(b), p) for _, b, p in page)
+        yield from (Stored(*row[1:]) for row in page)
 
 
 def targets(db: Reader, where: Where = EVERYTHING) -> list[Target]:
     """Those that a worker has offered or a result has come from."""
     return Selection.of(db, where).targets(db)
+
+
+def described(db: Reader, keys: Iterable[str]) -> dict[str, Target]:
+    wanted = Condition().among("key", set(keys))
+    found = rows(db, f"SELECT key, body FROM targets WHERE {wanted}", wanted.values)
+    return {key: Target.model_validate_json(body) for key, body in found}
 
 
 def job_id(db: Reader, start: str) -> str:
@@ -117,8 +131,10 @@ def list_cells(store: Store, query: CellQuery) -> list[Cell]:
 
 
 def list_history(store: Store, query: HistoryQuery) -> list[Cell]:
+    """Newest first, with replays, pull requests and suspect results among them."""
+    order = f"ORDER BY at DESC, serial DESC LIMIT {query.limit}"
     with store.peek() as db:
-        return history(db, query, query.limit)
+        return read(db, "results", _condition(db, query), order)
 
 
 def witness(store: Store, ref: WitnessRef) -> Exhibit:
@@ -131,7 +147,7 @@ def witness(store: Store, ref: WitnessRef) -> Exhibit:
     with store.peek() as db:
         sql = f"SELECT body, programs FROM results WHERE {condition} LIMIT 2"
         stored = rows(db, sql, condition.values)
-    found = [with_programs(Cell.model_validate_json(body), programs) for body, programs in stored]
+    found = [from_text(body, programs) for body, programs in stored]
     found = found or shipped.with_id(start)
     if len(found) > 1:
         raise Conflict(f'Several results start with "{start}". Give more of the id.')
@@ -143,12 +159,6 @@ def witness(store: Store, ref: WitnessRef) -> Exhibit:
 def _outcome(cell: Cell, family: str) -> Outcome | None:
     wanted = [family] if family else cell.judge().failing or [o.family for o in cell.outcomes]
     return next((o for name in wanted for o in cell.outcomes if o.family == name), None)
-
-
-def _described(db: Reader, keys: Iterable[str]) -> list[Target]:
-    wanted = Condition().among("key", keys)
-    found = rows(db, f"SELECT body FROM targets WHERE {wanted}", wanted.values)
-    return [Target.model_validate_json(body) for (body,) in found]
 
 
 def _condition(db: Reader, where: Where) -> Condition:

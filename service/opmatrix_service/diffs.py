@@ -13,7 +13,8 @@ from opmatrix_core.runs import as_run
 from opmatrix_core.shelves import Shelf
 from opmatrix_core.timeline import Timeline, TimelineQuery, timelines
 from opmatrix_service import cells, shipped
-from opmatrix_service.baselines import baseline
+from opmatrix_service.baselines import Baselines
+from opmatrix_service.garbage import collected_rarely
 from opmatrix_service.names import Names
 from opmatrix_service.selection import Selection
 from opmatrix_service.store import Reader, Store, rows
@@ -27,6 +28,7 @@ _HELP = (
 )
 
 
+@collected_rarely()
 def diff(store: Store, query: DiffQuery) -> Diff:
     policy = spelling.policy(query.policy)
     if query.b == BASELINE:
@@ -35,14 +37,15 @@ def diff(store: Store, query: DiffQuery) -> Diff:
         selection = Selection.of(db, query)
         after = _side(db, query.b, selection, query.shipped and query.a != BASELINE)
         if query.a == BASELINE:
-            after = _opened_once(after)
-            before = after.through(lambda found: baseline(db, found, selection))
+            after, baselines = _opened_once(after), Baselines(db)
+            before = after.through(lambda found: baselines.before(found, selection))
         else:
             before = _side(db, query.a, selection, query.shipped)
         strict = query.like_for_like or query.a == BASELINE
         return compare(query.a, query.b, before, after, policy, like_for_like=strict)
 
 
+@collected_rarely()
 def history(store: Store, query: TimelineQuery) -> list[Timeline]:
     policy = spelling.policy(query.policy)
     with store.peek() as db:

@@ -1,7 +1,7 @@
 """The one way that results enter the database, and the upkeep of the current cells."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -9,12 +9,12 @@ from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from opmatrix_core import current
 from opmatrix_core.answers import concern
-from opmatrix_core.cells import Cell
+from opmatrix_core.cells import Cell, Provenance
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.nouns import Target
 from opmatrix_service import locks
 from opmatrix_service.engines import insert_missing, upsert
-from opmatrix_service.programs import packed, without_programs
+from opmatrix_service.programs import as_text, packed, without_programs
 from opmatrix_service.tables.results import cells, ops, results, targets
 
 T = TypeVar("T")
@@ -25,24 +25,31 @@ BATCH = 500
 
 # Built once: building a statement costs more than running it.
 _INSERT = insert(results)
-_KNOWN = select(results.c.id).where(results.c.id.in_(bindparam("ids", expanding=True)))
+_NAMED = results.c.id.in_(bindparam("ids", expanding=True))
+_KNOWN = select(results.c.id).where(_NAMED)
 _HISTORY = select(results.c.body).where(*(results.c[name] == bindparam(name) for name in KEY))
-_STANDING = _HISTORY.where(results.c.standing)
-_SET_STANDING = update(results).where(results.c.id == bindparam("result"))
+_STANDING = select(*results.c[KEY], results.c.id, results.c.body).where(
+    *(results.c[name].in_(bindparam(name, expanding=True)) for name in KEY), results.c.standing
+)
+_CHANGE = update(results).where(_NAMED)
 
 
-def ingest(db: Connection, new: Iterable[Cell], offered: bool = False) -> int:
+def ingest(db: Connection, new: Iterable[Cell], delivered: bool = False) -> int:
     """Store results, and count those that were not there yet. Their order does not matter.
 
-    If a worker has `offered` their targets and ops, those are on record already.
+    What a worker has `delivered` is new, and its targets and ops are on record already.
     """
     stored = 0
     for batch in batches(new):
         # Locking batch by batch could deadlock with a worker's delivery.
         locks.ops(db, None if len(batch) == BATCH else (cell.op for cell in batch))
-        if not offered:
+        fresh = {cell.id: cell for cell in batch}
+        if not delivered:
             remember(db, ((cell.target, [cell.op]) for cell in batch))
-        stored += _store(db, batch)
+            fresh = _unknown(db, fresh)
+        if fresh:
+            _store(db, fresh)
+        stored += len(fresh)
     return stored
 
 
@@ -62,6 +69,8 @@ def remember(db: Connection, offered: Iterable[tuple[Target, Iterable[str]]]) ->
     ):
         raise OpmatrixError("A name holds a NUL character, which cannot be stored.")
     insert_missing(db, targets, described)
+    # Each worker brings hundreds of names, and after the first worker none of them is new.
+    names -= set(map(tuple, db.execute(select(ops.c.name, ops.c.backend))))
     insert_missing(db, ops, [{"name": name, "backend": of} for name, of in sorted(names)])
 
 
@@ -88,46 +97,57 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
         yield batch
 
 
-def _store(db: Connection, batch: Collection[Cell]) -> int:
-    fresh = {cell.id: cell for cell in batch}
-    known = [fresh.pop(name) for name in db.scalars(_KNOWN, {"ids": list(fresh)})]
+def _unknown(db: Connection, batch: Mapping[str, Cell]) -> dict[str, Cell]:
+    known = set(db.scalars(_KNOWN, {"ids": list(batch)}))
     # A host's later export says which of its earlier results came from a card that went bad.
-    if doubted := [cell.id for cell in known if cell.provenance.suspect]:
+    if doubted := [name for name in known if batch[name].provenance.suspect]:
         unmarked = select(results.c.body).where(results.c.id.in_(doubted), ~results.c.suspect)
         _mark(db, db.scalars(unmarked).all())
-    if not fresh:
-        return 0
-    light = {name: without_programs(cell) for name, cell in fresh.items()}
-    arrivals: dict[Key, list[Cell]] = defaultdict(list)
-    for cell in light.values():
+    return {name: cell for name, cell in batch.items() if name not in known}
+
+
+def _store(db: Connection, fresh: Mapping[str, Cell]) -> None:
+    new: dict[str, dict[str, Any]] = {}
+    alone: dict[str, dict[str, Any]] = {}  # each one's row, were the current cell that result alone
+    arrivals: dict[Key, dict[str, Cell]] = defaultdict(dict)
+    for name, whole in fresh.items():
+        cell = without_programs(whole)
         if len({outcome.family for outcome in cell.outcomes}) < len(cell.outcomes):
             raise OpmatrixError(f"A result for {cell.op} has two outcomes for one family.")
-        arrivals[_key(cell)].append(cell)
+        alone[name] = row = _cell_row(cell)
+        new[name] = _result_row(cell.provenance, row) | {"id": name, "programs": packed(whole)}
+        if current.counts(cell.provenance):
+            arrivals[_key(cell)][name] = cell
 
-    standing: set[str] = set()
-    fallen: list[dict[str, Any]] = []
+    fallen: list[str] = []
     merged = []
+    earlier = _standing(db, arrivals)
     for key, arrived in arrivals.items():
-        if not any(current.counts(cell.provenance) for cell in arrived):
-            continue
-        before = [Cell.model_validate_json(body) for body in db.scalars(_STANDING, _named(key))]
-        after = current.standing([*before, *arrived])
-        standing.update(cell.id for cell in after)
-        fallen += [{"result": c.id, "standing": False} for c in before if c.id not in standing]
+        history = earlier[key] | arrived
+        names = {id(cell): name for name, cell in history.items()}
+        after = current.standing(history.values())
+        standing = {names[id(cell)] for cell in after}
+        for name in standing & arrived.keys():
+            new[name]["standing"] = True
+        fallen += earlier[key].keys() - standing
         if now := current.merge(after):
-            merged.append(_cell_row(now))
+            merged.append(alone.get(names.get(id(now), "")) or _cell_row(now))
 
-    db.execute(
-        _INSERT,
-        [
-            _result_row(cell) | {"standing": name in standing, "programs": packed(fresh[name])}
-            for name, cell in light.items()
-        ],
-    )
+    db.execute(_INSERT, list(new.values()))
     if fallen:
-        db.execute(_SET_STANDING, fallen)
+        db.execute(_CHANGE, {"ids": fallen, "standing": False})
     upsert(db, cells, merged)
-    return len(fresh)
+
+
+def _standing(db: Connection, keys: Collection[Key]) -> dict[Key, dict[str, Cell]]:
+    """What each of these current cells rests on, by id."""
+    found: dict[Key, dict[str, Cell]] = {key: {} for key in keys}
+    if keys:
+        among = {name: list({key[place] for key in keys}) for place, name in enumerate(KEY)}
+        for row in db.execute(_STANDING, among):
+            if (key := (row.op, row.dtype, row.direction, row.target)) in found:
+                found[key][row.id] = Cell.model_validate_json(row.body)
+    return found
 
 
 def _mark(db: Connection, bodies: Iterable[str]) -> list[Cell]:
@@ -136,8 +156,8 @@ def _mark(db: Connection, bodies: Iterable[str]) -> list[Cell]:
     for cell in map(Cell.model_validate_json, bodies):
         origin = cell.provenance.model_copy(update={"suspect": True})
         cell = cell.model_copy(update={"provenance": origin})
-        changes = {"suspect": True, "standing": False, "body": _body(cell)}
-        db.execute(_SET_STANDING, {"result": cell.id, **changes})
+        changes = {"suspect": True, "standing": False, "body": as_text(cell)}
+        db.execute(_CHANGE, {"ids": [cell.id], **changes})
         marked.append(cell.model_copy(update={"outcomes": []}))
     for key in {_key(cell) for cell in marked}:
         _rebuild(db, key)
@@ -147,8 +167,7 @@ def _mark(db: Connection, bodies: Iterable[str]) -> list[Cell]:
 def _rebuild(db: Connection, key: Key) -> None:
     history = [Cell.model_validate_json(body) for body in db.scalars(_HISTORY, _named(key))]
     standing = current.standing(history)
-    for cell in standing:
-        db.execute(_SET_STANDING, {"result": cell.id, "standing": True})
+    db.execute(_CHANGE, {"ids": [cell.id for cell in standing], "standing": True})
     if now := current.merge(standing):
         upsert(db, cells, [_cell_row(now)])
     else:
@@ -163,21 +182,14 @@ def _named(key: Key) -> dict[str, Any]:
     return dict(zip(KEY, key, strict=True))
 
 
-def _body(cell: Cell) -> str:
-    return cell.model_dump_json(exclude_defaults=True)
-
-
-def _result_row(cell: Cell) -> dict[str, Any]:
-    origin = cell.provenance
-    return _named(_key(cell)) | {
-        "id": cell.id,
+def _result_row(origin: Provenance, cell_row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: cell_row[name] for name in (*KEY, "verdict", "body")} | {
         "job": origin.job,
         "commit_id": origin.labels.commit,
         "worker": origin.worker,
         "at": origin.at.timestamp(),
+        "standing": False,
         "suspect": origin.suspect,
-        "verdict": cell.judge().verdict.value,
-        "body": _body(cell),
     }
 
 
@@ -188,5 +200,5 @@ def _cell_row(cell: Cell) -> dict[str, Any]:
         "concern": concern(judgement),
         "no_gradient": judgement.no_gradient,
         "summary": judgement.summary.replace("\0", " "),
-        "body": _body(cell),
+        "body": as_text(cell),
     }

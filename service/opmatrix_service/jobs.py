@@ -12,7 +12,7 @@ from opmatrix_core.errors import Conflict, NotFound, OpmatrixError
 from opmatrix_core.jobs import Job, JobQuery, JobRef, JobRequest
 from opmatrix_core.nouns import digest
 from opmatrix_core.planning import default_priority
-from opmatrix_service import cells, locks, planning, progress, supply
+from opmatrix_service import cells, locks, planning, progress
 from opmatrix_service.names import Names
 from opmatrix_service.store import Store
 from opmatrix_service.tables.queue import jobs, shards
@@ -111,7 +111,7 @@ def _spelt(db: Connection, request: JobRequest) -> tuple[JobRequest, int]:
     named = [op for text, found in selected.items() if not spelling.is_glob(text) for op in found]
     if not backends and not request.targets:
         backends = [backend for found in selected.values() for backend in names.home_of(found)]
-    if unknown := set(request.targets) - supply.described(db, request.targets).keys():
+    if unknown := set(request.targets) - cells.described(db, request.targets).keys():
         raise OpmatrixError(
             f"No target has the key {min(unknown)}. See `opmatrix workers --targets`."
         )

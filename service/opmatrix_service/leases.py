@@ -5,7 +5,19 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, exists, func, or_, select, update
+from sqlalchemy import (
+    Connection,
+    Row,
+    and_,
+    bindparam,
+    case,
+    exists,
+    false,
+    func,
+    or_,
+    select,
+    update,
+)
 
 from opmatrix_core.cells import Cell, Provenance
 from opmatrix_core.errors import Forbidden, NotFound, OpmatrixError
@@ -23,36 +35,44 @@ from opmatrix_service.tables.results import targets
 
 # These run for every op of every job, and building a statement costs more than running it.
 _WORKER = select(workers).where(workers.c.id == bindparam("worker")).with_for_update(key_share=True)
-_OFFERED = exists().where(catalogs.c.id == offers.c.catalog, catalogs.c.op == tasks.c.op)
+_OWN = offers.c.worker == bindparam("worker")
+_CATALOG = select(offers.c.catalog).where(_OWN, offers.c.target == shards.c.target)
+_OFFERED = select(catalogs.c.op).where(
+    catalogs.c.id == _CATALOG.correlate(shards).scalar_subquery(), catalogs.c.op == tasks.c.op
+)
 _LACKING = exists().where(
-    tasks.c.shard == shards.c.id, tasks.c.state == "todo", ~_OFFERED.correlate(offers, tasks)
+    tasks.c.shard == shards.c.id,
+    tasks.c.state == "todo",
+    _OFFERED.correlate(tasks).scalar_subquery().is_(None),
 )
-_SUITED = exists().where(
-    offers.c.worker == bindparam("worker"),
-    offers.c.target == shards.c.target,
-    ~_LACKING.correlate(shards, offers),
+_IN_REACH = and_(
+    shards.c.state == "queued",
+    or_(shards.c.host == "", shards.c.host == bindparam("on_host")),
+    shards.c.target.in_(select(offers.c.target).where(_OWN)),
 )
+# Postgres has no statistics yet on a job that has just been queued. Expecting a few shards, it
+# would join and sort them all for each lease. So nothing here can become a join, and a range of
+# states makes it expect many: it then walks the index, and stops at the first shard that suits.
+_SUITED = case((_IN_REACH, ~_LACKING.correlate(shards)), else_=false())
 _ABOUT = (
     select(jobs.c.request).where(jobs.c.id == shards.c.job).scalar_subquery().label("request"),
     select(targets.c.body).where(targets.c.key == shards.c.target).scalar_subquery().label("body"),
 )
 _NEXT = (
     select(shards)
-    .where(
-        shards.c.state == "queued",
-        or_(shards.c.host == "", shards.c.host == bindparam("on_host")),
-        _SUITED.correlate(shards),
-    )
-    .order_by(shards.c.patience, shards.c.submitted, shards.c.position)
+    .where(shards.c.state >= "queued", _SUITED)
+    .order_by(shards.c.state, shards.c.patience, shards.c.submitted, shards.c.position)
     .limit(1)
 )
-_TAKE = _NEXT.add_columns(*_ABOUT).with_for_update(skip_locked=True, of=shards)
-_TAKE_OF_JOB = _TAKE.where(shards.c.job == bindparam("job"))
 _HELD = select(func.max(shards.c.losses)).where(
     shards.c.worker == bindparam("worker"), shards.c.state == "held"
 )
+_TAKE = _NEXT.add_columns(
+    *_ABOUT, _HELD.correlate(None).scalar_subquery().label("held")
+).with_for_update(skip_locked=True, of=shards)
+_TAKE_OF_JOB = _TAKE.where(shards.c.job == bindparam("job"))
 _SET_SHARD = update(shards).where(shards.c.id == bindparam("shard"))
-_SET_TASK = update(tasks).where(tasks.c.id == bindparam("task"))
+_SET_TASKS = update(tasks).where(tasks.c.id.in_(bindparam("tasks", expanding=True)))
 _TODO = (
     select(tasks.c.id, tasks.c.op, tasks.c.dtype)
     .where(tasks.c.shard == bindparam("shard"), tasks.c.state == "todo")
@@ -96,8 +116,7 @@ def grant(store: Store, worker_id: str, token: str, job: str = "") -> Lease | No
         if shard is None:
             return None
         # A shard under suspicion has the worker to itself, so that only it can be blamed.
-        held = db.scalar(_HELD, {"worker": worker.id})
-        if held is not None and max(held, shard.losses) >= requeue.ALONE:
+        if shard.held is not None and max(shard.held, shard.losses) >= requeue.ALONE:
             return None
         lease, now, seconds = secrets.token_hex(16), time.time(), store.settings.lease_seconds
         terms = {"lease": lease, "worker": worker.id, "leased": now, "expires": now + seconds}
@@ -188,8 +207,12 @@ def _record(db: Connection, shard: Row[Any], fresh: dict[int, Finished]) -> None
     )
     results = [result for finished in fresh.values() for result in finished.results]
     new = [Cell(**result.__dict__, target=target, provenance=origin) for result in results]
-    ingest(db, new, offered=True)
-    db.execute(_SET_TASK, [{"task": task, **_ending(done)} for task, done in fresh.items()])
+    ingest(db, new, delivered=True)
+    if ran := [task for task, done in fresh.items() if done.results]:
+        db.execute(_SET_TASKS, {"tasks": ran, "state": "done", "reason": ""})
+    for task in fresh.keys() - ran:
+        reason = fresh[task].error.replace("\0", " ")[:2000] or "The worker sent no result."
+        db.execute(_SET_TASKS, {"tasks": [task], "state": "abandoned", "reason": reason})
     kind = {"target": shard.target, "depth": request.depth}
     timed = [
         kind | {"op": done.op, "dtype": done.dtype, "seconds": max(done.seconds, 0.001)}
@@ -197,10 +220,3 @@ def _record(db: Connection, shard: Row[Any], fresh: dict[int, Finished]) -> None
         if done.results and not request.only
     ]
     upsert(db, costs, timed)
-
-
-def _ending(finished: Finished) -> dict[str, str]:
-    if finished.results:
-        return {"state": "done", "reason": ""}
-    reason = finished.error.replace("\0", " ")[:2000] or "The worker sent no result."
-    return {"state": "abandoned", "reason": reason}

@@ -3,11 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-import opmatrix_core.policy
 from opmatrix_core import spelling
 from opmatrix_core.answers import (
     NO_GRADIENT,
@@ -21,9 +18,10 @@ from opmatrix_core.answers import (
     word,
 )
 from opmatrix_core.cells import Cell
-from opmatrix_core.nouns import DIRECTIONS, DTYPES, Dtype, Target, Verdict, digest
+from opmatrix_core.nouns import DIRECTIONS, DTYPES, Dtype, Target, Verdict
 from opmatrix_core.policy import DEFAULT, Policy
-from opmatrix_service import cells, shipped
+from opmatrix_service import cells, judgements, shipped
+from opmatrix_service.garbage import collected_rarely
 from opmatrix_service.names import Names
 from opmatrix_service.selection import Selection
 from opmatrix_service.store import Reader, Store, rows
@@ -47,9 +45,10 @@ class Source(NamedTuple):
     shipped: bool = False
 
 
+@collected_rarely()
 def matrix(store: Store, query: MatrixQuery) -> Matrix:
     policy = spelling.policy(query.policy)
-    refresh_judgements(store)
+    judgements.refresh(store)
     with store.peek() as db:
         selection = _selection(db, query)
         source = _judged([])
@@ -170,22 +169,3 @@ def _page(source: Source, query: MatrixQuery, policy: Policy) -> Matrix:
         policy=policy.name,
         shipped=source.shipped,
     )
-
-
-@cache
-def _judge_version() -> str:
-    return digest(Path(opmatrix_core.policy.__file__).read_text(encoding="utf-8"))
-
-
-def refresh_judgements(store: Store) -> None:
-    """After an upgrade that changes the judge, so that the matrix never disagrees with `ask`."""
-    with store.peek() as db:
-        kept = rows(db, "SELECT value FROM facts WHERE name = 'judge'")
-    if kept and kept[0][0] == _judge_version():
-        return
-    from opmatrix_service import engines, ingest
-    from opmatrix_service.tables.results import facts
-
-    with store.write() as writer:
-        ingest.judge_again(writer)
-        engines.upsert(writer, facts, [{"name": "judge", "value": _judge_version()}])

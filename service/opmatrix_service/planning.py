@@ -13,7 +13,7 @@ from opmatrix_core.jobs import JobRequest
 from opmatrix_core.nouns import Depth, Target
 from opmatrix_core.planning import guess, pack
 from opmatrix_core.selectors import Selector
-from opmatrix_service import reuse, supply, wakeups
+from opmatrix_service import cells, reuse, supply, wakeups
 from opmatrix_service.store import Store
 from opmatrix_service.tables.queue import costs, jobs, shards, tasks
 from opmatrix_service.tables.results import targets
@@ -34,7 +34,8 @@ def plan(db: Connection, store: Store, job: Row[Any]) -> None:
     """Plan a job on each online target that gives it something that it still lacks."""
     request = JobRequest.model_validate_json(job.request)
     selector = Selector.of(request)
-    planned = list(planned_targets(db, job.id).values())
+    keys = db.scalars(select(tasks.c.target).where(tasks.c.job == job.id).distinct())
+    planned = list(cells.described(db, keys).values())
     lacking = selector.unmet(planned)
     supplies = [
         offered
@@ -56,11 +57,6 @@ def plan(db: Connection, store: Store, job: Row[Any]) -> None:
 def plan_waiting(db: Connection, store: Store) -> None:
     for job in db.execute(select(jobs).where(jobs.c.state == "open", jobs.c.unmet)).all():
         plan(db, store, job)
-
-
-def planned_targets(db: Connection, job: str) -> dict[str, Target]:
-    keys = db.scalars(select(tasks.c.target).where(tasks.c.job == job).distinct())
-    return supply.described(db, keys)
 
 
 def finish_if_done(db: Connection, job: str) -> None:
@@ -141,7 +137,7 @@ def _costs(db: Connection, depth: Depth) -> Callable[[Target, Work], float]:
 
 def _averages(db: Connection, like: Target, depth: Depth) -> Sequence[tuple[str, float]]:
     """Over the targets of one backend that run an op, or that only compile it."""
-    same = supply.described(db, db.scalars(select(targets.c.key).filter_by(backend=like.backend)))
+    same = cells.described(db, db.scalars(select(targets.c.key).filter_by(backend=like.backend)))
     keys = [key for key, target in same.items() if target.evidence is like.evidence]
     query = (
         select(costs.c.op, func.avg(costs.c.seconds))

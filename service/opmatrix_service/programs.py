@@ -1,4 +1,4 @@
-"""Witness programs run to tens of kilobytes, so they are kept apart from their cells."""
+"""Cells as stored. Witness programs run to tens of kilobytes, so they are kept apart."""
 
 from collections.abc import Mapping
 
@@ -11,6 +11,16 @@ from opmatrix_core.programs import Program
 _PROGRAMS = TypeAdapter(dict[str, Program], config=ConfigDict(defer_build=True))
 
 
+def as_text(cell: Cell) -> str:
+    """As the database and an export hold it."""
+    return cell.model_dump_json(exclude_defaults=True)
+
+
+def from_text(body: str, programs: str | None) -> Cell:
+    cell = Cell.model_validate_json(body)
+    return _with(cell, _PROGRAMS.validate_json(programs)) if programs else cell
+
+
 def packed(cell: Cell) -> str | None:
     found = {o.family: o.witness.program for o in cell.outcomes if o.witness and o.witness.program}
     return _PROGRAMS.dump_json(found).decode() if found else None
@@ -18,10 +28,6 @@ def packed(cell: Cell) -> str | None:
 
 def without_programs(cell: Cell) -> Cell:
     return _with(cell, {}) if any(o.witness and o.witness.program for o in cell.outcomes) else cell
-
-
-def with_programs(cell: Cell, stored: str | None) -> Cell:
-    return _with(cell, _PROGRAMS.validate_json(stored)) if stored else cell
 
 
 def _with(cell: Cell, programs: Mapping[str, Program]) -> Cell:

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, bindparam, func, select
 
 from opmatrix_core import spelling
 from opmatrix_core.answers import in_order
 from opmatrix_core.jobs import Abandoned, Job, JobRequest
 from opmatrix_core.nouns import Evidence, Target
 from opmatrix_core.selectors import Selector
-from opmatrix_service import supply
+from opmatrix_service import cells, supply
 from opmatrix_service.clock import moment
 from opmatrix_service.store import Store
 from opmatrix_service.tables.fleet import catalogs, offers
@@ -20,22 +20,48 @@ from opmatrix_service.tables.queue import shards, tasks
 
 LISTED = 5
 
+# Clients poll for progress, and building a statement costs more than running it.
+_OWN = tasks.c.job == bindparam("job")
+_TALLIES = (
+    select(tasks.c.target, tasks.c.state, func.count(), func.sum(tasks.c.cost))
+    .where(_OWN)
+    .group_by(tasks.c.target, tasks.c.state)
+)
+_STARTED = select(func.min(shards.c.leased)).where(shards.c.job == bindparam("job"))
+_GIVEN_UP = select(tasks).where(_OWN, tasks.c.state == "abandoned").order_by(tasks.c.id)
+_ONLINE = (
+    select(offers.c.target, offers.c.catalog)
+    .where(
+        offers.c.worker.in_(bindparam("workers", expanding=True)),
+        offers.c.target.in_(bindparam("targets", expanding=True)),
+    )
+    .distinct()
+    .subquery()
+)
+_OFFERED = select(catalogs.c.op).where(
+    catalogs.c.id == _ONLINE.c.catalog, catalogs.c.op == tasks.c.op
+)
+_RUNNABLE = select(tasks.c.id).where(
+    _OWN,
+    tasks.c.target == _ONLINE.c.target,
+    tasks.c.state == "todo",
+    _OFFERED.correlate(_ONLINE, tasks).scalar_subquery().is_not(None),
+)
+# The first task that is on offer settles it, where a join would go through them all.
+_ABLE = select(_ONLINE.c.target).where(_RUNNABLE.limit(1).scalar_subquery().is_not(None))
+
 
 def describe(db: Connection, store: Store, job: Row[Any]) -> Job:
     request = JobRequest.model_validate_json(job.request)
-    own = tasks.c.job == job.id
-    tallies = db.execute(
-        select(tasks.c.target, tasks.c.state, func.count(), func.sum(tasks.c.cost))
-        .where(own)
-        .group_by(tasks.c.target, tasks.c.state)
-    ).all()
+    own = {"job": job.id}
+    tallies = db.execute(_TALLIES, own).all()
     counts: Counter[str] = Counter()
     cost = {"todo": 0.0, "done": 0.0}
     for _, state, count, seconds in tallies:
         counts[state] += count
         cost[state] = cost.get(state, 0) + seconds
-    targets = supply.described(db, (tally.target for tally in tallies))
-    started = db.scalar(select(func.min(shards.c.leased)).where(shards.c.job == job.id))
+    targets = cells.described(db, (tally.target for tally in tallies))
+    started = db.scalar(_STARTED, own)
 
     state, waiting, left = job.state, "", None
     if state == "open":
@@ -47,7 +73,6 @@ def describe(db: Connection, store: Store, job: Row[Any]) -> Job:
         if state == "running" and cost["done"]:
             left = (time.time() - started) * cost["todo"] / cost["done"]
 
-    given_up = select(tasks).where(own, tasks.c.state == "abandoned").order_by(tasks.c.id)
     return Job(
         id=job.id,
         state=state,
@@ -62,7 +87,7 @@ def describe(db: Connection, store: Store, job: Row[Any]) -> Job:
         reused=counts["reused"],
         abandoned=[
             Abandoned(target=targets[task.target], op=task.op, dtype=task.dtype, reason=task.reason)
-            for task in (db.execute(given_up) if counts["abandoned"] else ())
+            for task in (db.execute(_GIVEN_UP, own) if counts["abandoned"] else ())
         ],
         seconds_left=left,
         waiting=waiting,
@@ -74,22 +99,9 @@ def _stranded(
     db: Connection, job: str, busy: Collection[str], supplies: Mapping[str, supply.Supply]
 ) -> set[str]:
     """The targets with work left, none of which an online worker can take."""
-    served = [key for key in busy if key in supplies]
-    offered = {catalog for key in served for catalog in supplies[key].catalogs}
-    runnable = (
-        select(tasks.c.id)
-        .join(catalogs, catalogs.c.op == tasks.c.op)
-        .where(
-            tasks.c.job == job,
-            tasks.c.target == offers.c.target,
-            tasks.c.state == "todo",
-            catalogs.c.id == offers.c.catalog,
-        )
-    )
-    able = select(offers.c.target).where(
-        offers.c.target.in_(served), offers.c.catalog.in_(offered), runnable.exists()
-    )
-    return set(busy) - set(db.scalars(able))
+    online = {worker for key in busy if key in supplies for worker in supplies[key].workers}
+    able = db.scalars(_ABLE, {"job": job, "workers": list(online), "targets": list(busy)})
+    return set(busy) - set(able)
 
 
 def _waiting(

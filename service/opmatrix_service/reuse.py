@@ -9,7 +9,7 @@ from opmatrix_core.cells import Cell
 from opmatrix_core.jobs import JobRequest
 from opmatrix_core.nouns import DIRECTIONS
 from opmatrix_service.ingest import ingest
-from opmatrix_service.programs import with_programs
+from opmatrix_service.programs import from_text
 from opmatrix_service.supply import Supply
 from opmatrix_service.tables.results import results
 
@@ -32,7 +32,7 @@ def take(
     )
     usable: dict[tuple[str, str], dict[str, Cell]] = defaultdict(dict)
     for body, programs in db.execute(earlier.order_by(results.c.at)):
-        cell = Cell.model_validate_json(body)
+        cell = from_text(body, programs)
         origin = cell.provenance
         if (
             origin.definitions in offered.definitions
@@ -41,7 +41,7 @@ def take(
         ):
             copied = {"job": job, "labels": request.labels, "reused_from": origin.job}
             cell = cell.model_copy(update={"provenance": origin.model_copy(update=copied)})
-            usable[cell.op, cell.dtype][cell.direction] = with_programs(cell, programs)
+            usable[cell.op, cell.dtype][cell.direction] = cell
     whole = {item for item, found in usable.items() if len(found) == len(DIRECTIONS)}
     ingest(db, (cell for item in whole for cell in usable[item].values()))
     return whole

@@ -12,7 +12,7 @@ import uvicorn
 
 from opmatrix_core.errors import Unavailable
 from opmatrix_core.settings import DEFAULT_PORT, Settings, is_loopback
-from opmatrix_service import chores, matrix, tokens
+from opmatrix_service import chores, judgements, tokens
 from opmatrix_service.app import create_app
 from opmatrix_service.broker import Broker
 from opmatrix_service.store import Store
@@ -52,7 +52,7 @@ def _prepared(
         store = stack.enter_context(closing(Store(settings)))
         broker = stack.enter_context(closing(Broker(settings)))
         tokens.ensure_local(store)
-        matrix.refresh_judgements(store)
+        judgements.refresh(store)
         app = create_app(store, loopback=is_loopback(host), broker=broker)
         listener = stack.enter_context(_listen(host, port))
         config = uvicorn.Config(

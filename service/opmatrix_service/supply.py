@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from sqlalchemy import ColumnElement, Connection, and_, select
 
 from opmatrix_core.nouns import Target
+from opmatrix_service.cells import described
 from opmatrix_service.store import Store
 from opmatrix_service.tables.fleet import catalogs, offers, workers
-from opmatrix_service.tables.results import targets
 
 
 @dataclass
@@ -51,8 +51,3 @@ def ops_of(db: Connection, ids: Iterable[str]) -> dict[str, set[str]]:
     for catalog, op in db.execute(select(catalogs).where(catalogs.c.id.in_(set(ids)))):
         found[catalog].add(op)
     return found
-
-
-def described(db: Connection, keys: Iterable[str]) -> dict[str, Target]:
-    found = db.execute(select(targets.c.key, targets.c.body).where(targets.c.key.in_(set(keys))))
-    return {key: Target.model_validate_json(body) for key, body in found}

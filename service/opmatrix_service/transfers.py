@@ -7,7 +7,8 @@ from opmatrix_core.cells import Cell
 from opmatrix_core.errors import NotFound
 from opmatrix_core.jobs import Labels
 from opmatrix_core.transfers import ExportQuery, Imported
-from opmatrix_service import archive, cells
+from opmatrix_service import archive, cells, judgements
+from opmatrix_service.garbage import collected_rarely
 from opmatrix_service.ingest import ingest
 from opmatrix_service.store import Reader, Store
 
@@ -19,19 +20,27 @@ def export(store: Store, query: ExportQuery, file: IO[bytes]) -> None:
         raise NotFound("No result matches, so there is nothing to export. See `opmatrix jobs`.")
 
 
+@collected_rarely()
 def import_(store: Store, file: IO[bytes]) -> Imported:
     """All of the file or, if any of it is refused, none."""
     archive.verify(file)
     opened = archive.Archive(file)
+    judgements.refresh(store)  # in a new store, the first matrix would judge all of it again
     with store.write() as db:
         new = ingest(db, opened)
     return Imported(results=opened.manifest.results, new=new, targets=opened.manifest.targets)
 
 
-def _selected(db: Reader, query: ExportQuery) -> Iterator[Cell]:
+def _selected(db: Reader, query: ExportQuery) -> Iterator[Cell | archive.Written]:
+    targets = {target.key: target for target in cells.targets(db)}
     for job in dict.fromkeys(cells.job_id(db, start) for start in query.job) or [""]:
-        for cell in cells.every(db, query, job):
-            yield _anonymous(cell) if query.anonymous else cell
+        for each in cells.every(db, query, job):
+            if query.anonymous:
+                yield _anonymous(each.open())
+            elif each.programs:
+                yield each.open()
+            else:
+                yield archive.Written(each.id, each.op, targets[each.target], each.body)
 
 
 def _anonymous(cell: Cell) -> Cell:

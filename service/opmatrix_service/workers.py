@@ -21,7 +21,7 @@ from opmatrix_core.protocol import (
     WorkerRef,
 )
 from opmatrix_core.tasks import Offer
-from opmatrix_service import ingest, leases, locks, planning, requeue, supply, wakeups
+from opmatrix_service import cells, ingest, leases, locks, planning, requeue, supply, wakeups
 from opmatrix_service.clock import moment
 from opmatrix_service.engines import insert_missing, upsert
 from opmatrix_service.store import Store
@@ -115,7 +115,7 @@ def fleet(store: Store) -> Fleet:
             .where(shards.c.state.in_(("queued", "held")))
             .group_by(shards.c.target, shards.c.state, shards.c.worker)
         ).all()
-        targets = supply.described(db, (row.target for row in (*offered, *live)))
+        targets = cells.described(db, (row.target for row in (*offered, *live)))
         supplies = supply.by_target(db, store)
         listed = select(workers, supply.online(store).label("online"))
         registered = db.execute(listed.order_by(workers.c.host, workers.c.device)).all()

@@ -1,10 +1,10 @@
 import pytest
 
-from opmatrix_core.audit import table
-from opmatrix_core.audit.findings import audit
+from opmatrix_core.audit import findings, table
+from opmatrix_core.audit.glances import glance
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.outcomes import Claim, Outcome, Skip, Tolerance
-from opmatrix_core.shelves import Shelf
+from opmatrix_core.policy import DEFAULT
 from tests.fleets import CPU, cell, gpu
 from tests.made_up import bad, good
 
@@ -12,8 +12,12 @@ YES, NO = Claim(supported=True), Claim(supported=False)
 NUMERICS = "TestUnaryUfuncs.test_reference_numerics_large"
 
 
+def audit(cells, rows=()):
+    return findings.audit([glance(c, DEFAULT) for c in cells], {c.op for c in cells}, rows)
+
+
 def kinds(*cells, rows=()):
-    return [finding.kind for finding in audit(Shelf.of(cells), rows).findings]
+    return [finding.kind for finding in audit(cells, rows).findings]
 
 
 def skipping(test, **more):
@@ -27,9 +31,7 @@ def allowing(atol=0, rtol=0, test="*.*"):
 def test_addmm_works_on_ampere_but_is_claimed_unsupported():
     """The situation of pytorch/pytorch#50440."""
     states = {70: "unsupported", 75: "unsupported", 80: "valid", 86: "valid"}
-    result = audit(
-        Shelf.of([cell(state, gpu(sm), op="addmm", claim=NO) for sm, state in states.items()])
-    )
+    result = audit([cell(state, gpu(sm), op="addmm", claim=NO) for sm, state in states.items()])
     assert [(f.kind, f.target.arch) for f in result.findings] == [
         ("unclaimed", "sm_80"),
         ("unclaimed", "sm_86"),
@@ -42,7 +44,7 @@ def test_a_wrong_backward_claim_is_found_with_the_skip_that_hid_it():
     claim, old = skipping("TestCommon.test_dtypes"), gpu(53, "10.2")
     forward = cell("valid", old, op="einsum", claim=claim)
     backward = cell("unsupported", old, op="einsum", direction="backward", claim=claim)
-    [finding] = audit(Shelf.of([forward, backward])).findings
+    [finding] = audit([forward, backward]).findings
     assert (finding.kind, finding.direction) == ("raises", "backward")
     assert "TestCommon.test_dtypes hides this" in finding.evidence
     assert finding.edit.startswith("Remove torch.bfloat16 from backward_dtypesIfCUDA")
@@ -70,7 +72,7 @@ def test_a_wrong_value_is_shown_and_no_skip_is_blamed_for_what_its_test_never_tr
     claim = skipping("TestCommon.test_dtypes")
     crash = Outcome(family="layouts", crashed=1, crash="misaligned address")
     cells = [cell([bad("ordinary")], claim=claim), cell([good(), crash], op="mul", claim=claim)]
-    wrong, raises = audit(Shelf.of(cells)).findings
+    wrong, raises = audit(cells).findings
     assert "got 512, expected 1024" in wrong.evidence
     assert (wrong.repro, "upcast to float32" in wrong.edit) == (
         cells[0].witness_id("ordinary"),
@@ -82,13 +84,13 @@ def test_a_wrong_value_is_shown_and_no_skip_is_blamed_for_what_its_test_never_tr
 def test_a_skip_is_stale_only_if_its_own_comparison_passes():
     assert kinds(cell("valid", claim=skipping(NUMERICS, passes=True))) == ["stale-skip"]
     assert kinds(cell("valid", claim=skipping(NUMERICS, passes=False))) == []
-    result = audit(Shelf.of([cell("valid", claim=skipping("TestCommon.test_out"))]))
+    result = audit([cell("valid", claim=skipping("TestCommon.test_out"))])
     assert (result.findings, result.skips_not_covered) == ([], 1)
 
 
 def test_an_entry_for_another_device_claims_nothing():
     claim = skipping("*.*", reason="Only runs on cuda")
-    assert audit(Shelf.of([cell("unsupported", claim=claim)])).claims == 0
+    assert audit([cell("unsupported", claim=claim)]).claims == 0
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_the_most_exact_row_of_ones_own_table_decides():
         cell("valid", gpu(100)),
         cell("wrong", gpu(90), op="nn.functional.silu"),
     ]
-    result = audit(Shelf.of(cells), table.read(CSV, toml=False))
+    result = audit(cells, table.read(CSV, toml=False))
     assert [(f.kind, f.target.arch) for f in result.findings] == [
         ("wrong", "sm_90"),
         ("unclaimed", "cpu"),

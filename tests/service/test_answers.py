@@ -5,7 +5,7 @@ from sqlalchemy import update
 
 from opmatrix_core.errors import NotFound, OpmatrixError
 from opmatrix_core.nouns import Evidence, Target
-from opmatrix_core.outcomes import Outcome
+from opmatrix_core.outcomes import Claim, Outcome
 from opmatrix_service import cells
 from opmatrix_service.tables import results
 from tests.made_up import CPU, GPU, bad, cell, good, put
@@ -88,7 +88,7 @@ def test_programs_stay_out_of_lists_and_come_with_the_witness(store, client):
     assert client.witness(finding.repro).outcome == found.outcomes[1]
     assert client.witness(finding.repro[:6]).id == finding.repro
     with store.read() as db:
-        assert next(cells.every(db)) == found
+        assert next(cells.every(db)).open() == found
     for unknown in ("ffffffff", finding.repro + "x", "%", ""):
         with pytest.raises(NotFound):
             client.witness(unknown)
@@ -153,10 +153,20 @@ def test_the_matrix_pages_by_op_with_problems_first(store, client):
         assert {found.op for found in client.matrix_cells(**filters)} == set(ops)
 
 
-def test_the_matrix_is_judged_again_when_the_judge_has_changed(store, client):
-    put(store, cell(bad("ordinary")))
+@pytest.mark.parametrize(
+    "sees_the_fault",
+    [
+        lambda client: client.matrix().counts == {"wrong": 1},
+        lambda client: client.audit().counts == {"wrong": 1},
+        lambda client: len(client.triage().groups) == 1,
+    ],
+    ids=["matrix", "audit", "triage"],
+)
+def test_cells_are_judged_again_when_the_judge_has_changed(store, client, sees_the_fault):
+    put(store, cell(bad("ordinary")).model_copy(update={"claim": Claim(supported=True)}))
     client.matrix()
     with store.write() as db:
         db.execute(update(results.cells).values(verdict="valid"))
+        db.execute(update(results.results).values(verdict="valid"))
         db.execute(update(results.facts).values(value="an older judge"))
-    assert client.matrix().counts == {"wrong": 1}
+    assert sees_the_fault(client)

@@ -209,3 +209,13 @@ def test_only_suited_workers_are_woken_and_a_failed_wake_up_is_sent_again(store,
     for _ in range(2):
         wakeups.send(store, woken.append)
     assert woken == [gpu.id]
+
+
+def test_an_offline_workers_ops_do_not_count_since_another_arch_has_them_too(store, client):
+    full = Device(store, GPU, ops=["add", "mul"])
+    partial = Device(store, GPU, host="b", ops=["add"])
+    Device(store, AMPERE, host="c", ops=["add", "mul"])
+    job = client.submit(ops=["add", "mul"])
+    partial.drain()
+    full.beat(leaving=True)
+    assert client.job(job.id).waiting.startswith(f"No worker has the remaining ops on {GPU}.")

@@ -24,7 +24,9 @@ def packed(*results):
 
 def stored(store):
     with store.read() as db:
-        return sorted(cells.every(db), key=lambda each: each.provenance.at)
+        return sorted(
+            (each.open() for each in cells.every(db)), key=lambda each: each.provenance.at
+        )
 
 
 def exported(store, **filters):

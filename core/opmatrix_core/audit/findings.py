@@ -1,20 +1,21 @@
 """Where claims and results disagree, and the edit that would settle each case."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import StrEnum
+from functools import cached_property
 
 from pydantic import Field
 
 from opmatrix_core import answers
 from opmatrix_core.audit import coverage
+from opmatrix_core.audit.glances import Glance
 from opmatrix_core.audit.table import MAX_ROWS, Row, Table
 from opmatrix_core.cells import Cell, CellQuery
 from opmatrix_core.jobs import Line
 from opmatrix_core.nouns import Direction, Dtype, Model, Target, Verdict
 from opmatrix_core.outcomes import ORDINARY, Claim, Skip, Tolerance
 from opmatrix_core.policy import DEFAULT, Policy
-from opmatrix_core.shelves import Shelf
 
 # An override is far too loose at this many times the measured error...
 LOOSE = 10
@@ -69,9 +70,14 @@ class Audit(Model):
     shipped: bool = False
 
 
-def audit(cells: Shelf, rows: Sequence[Row] = (), policy: Policy = DEFAULT) -> Audit:
-    """Check the claims in `rows` or, with none, those that came with the cells."""
-    table = Table(rows, cells.ops)
+def audit(
+    cells: Iterable[Glance],
+    ops: Collection[str],
+    rows: Sequence[Row] = (),
+    policy: Policy = DEFAULT,
+) -> Audit:
+    """Check the claims in `rows` or, with none, those that came with the cells of these `ops`."""
+    table = Table(rows, ops)
     findings: list[Finding] = []
     used: set[Row | None] = set()
     claims = undecided = not_covered = 0
@@ -86,7 +92,7 @@ def audit(cells: Shelf, rows: Sequence[Row] = (), policy: Policy = DEFAULT) -> A
             claims += 1
             undecided += check.undecided
             not_covered += check.skips_not_covered
-            shipped |= cell.provenance.shipped
+            shipped |= cell.shipped
     findings.sort(key=_worst_first)
     return Audit(
         source="table" if rows else "OpInfo",
@@ -106,25 +112,32 @@ def audit(cells: Shelf, rows: Sequence[Row] = (), policy: Policy = DEFAULT) -> A
 class _Check:
     """One claim against one result."""
 
-    def __init__(self, cell: Cell, claim: Claim, policy: Policy, row: Row | None) -> None:
+    def __init__(self, cell: Glance, claim: Claim, policy: Policy, row: Row | None) -> None:
         self.cell, self.claim, self.policy, self.row = cell, claim, policy, row
-        self.judgement = cell.judge(policy)
         # The PyTorch tests that we can speak for all check forward values.
         applies = claim.supported and (row is not None or cell.direction == "forward")
         self.skips = claim.skips if applies else []
         self.tolerances = claim.tolerances if applies else []
 
+    @cached_property
+    def whole(self) -> Cell:
+        return self.cell.open()
+
+    @cached_property
+    def found(self) -> answers.Finding:
+        return answers.finding(self.whole, self.policy)
+
     @property
     def undecided(self) -> bool:
-        unknown = self.judgement.verdict in (Verdict.INCONCLUSIVE, Verdict.UNTESTED)
-        return unknown and not self.judgement.no_gradient
+        unknown = self.cell.verdict in (Verdict.INCONCLUSIVE, Verdict.UNTESTED)
+        return unknown and not self.cell.no_gradient
 
     @property
     def skips_not_covered(self) -> int:
         return sum(coverage.is_stale(skip) is None for skip in self.skips)
 
     def findings(self) -> Iterator[Finding]:
-        verdict = self.judgement.verdict
+        verdict = self.cell.verdict
         if self.claim.supported and (verdict.faulty or verdict is Verdict.UNSUPPORTED):
             yield self._refuted()
         if verdict is not Verdict.VALID:
@@ -135,7 +148,7 @@ class _Check:
         yield from filter(None, map(self._loose, self.tolerances))
 
     def _refuted(self) -> Finding:
-        found = answers.finding(self.cell, self.policy)
+        found = self.found
         if found.verdict is Verdict.UNSUPPORTED:
             return self._finding(Kind.RAISES, self._evidence(), self._claim_edit(add=False))
         if found.verdict is Verdict.WRONG:
@@ -157,17 +170,17 @@ class _Check:
     def _stale(self, skip: Skip) -> Finding:
         if self.row:
             edit = f"Remove the {skip.kind} in {self.row.place}."
-            return self._finding(Kind.STALE_SKIP, self.judgement.summary, edit)
+            return self._finding(Kind.STALE_SKIP, self.found.summary, edit)
         word = "skipped" if skip.kind == "skip" else "expected to fail"
         evidence = f"{skip.test} is {word}, yet its own inputs give what its reference gives."
         edit = (
             f"Remove the {skip.kind} of {skip.test} for {self._dtype} on {self.cell.target.arch}."
         )
-        return self._finding(Kind.STALE_SKIP, f"{evidence} {self.judgement.summary}", edit)
+        return self._finding(Kind.STALE_SKIP, f"{evidence} {self.found.summary}", edit)
 
     def _loose(self, override: Tolerance) -> Finding | None:
         dtype = self.cell.dtype
-        ordinary = next(o for o in self.cell.outcomes if o.family == ORDINARY)
+        ordinary = next(o for o in self.whole.outcomes if o.family == ORDINARY)
         # A result that happens to be exact on our samples may still round on others.
         relative = max(ordinary.ulp, 0.5) * coverage.EPSILON[dtype]
         absolute = max(ordinary.abs_error or relative, coverage.DEFAULT_ATOL)
@@ -183,7 +196,7 @@ class _Check:
             f"{tests} allows atol {override.atol:g} and rtol {override.rtol:g}. The worst error on"
             f" ordinary inputs is {ordinary.abs_error:.3g}, or {ordinary.ulp:.3g} ULP."
         )
-        if not self.row and all(coverage.within_defaults(o, dtype) for o in self.cell.outcomes):
+        if not self.row and all(coverage.within_defaults(o, dtype) for o in self.whole.outcomes):
             edit = f"Try without the override for {self._dtype} on {self._device}."
         else:
             needed = {"atol": absolute, "rtol": relative}
@@ -198,7 +211,7 @@ class _Check:
             if coverage.guards_claims(skip.test)
         ]
         hidden = f" (A skip or expected failure of {hiding[0]} hides this.)" if hiding else ""
-        return self.judgement.summary + hidden
+        return self.found.summary + hidden
 
     def _claim_edit(self, add: bool) -> str:
         target, direction = self.cell.target, self.cell.direction
@@ -226,7 +239,7 @@ class _Check:
             dtype=self.cell.dtype,
             direction=self.cell.direction,
             target=self.cell.target,
-            verdict=self.judgement.verdict,
+            verdict=self.cell.verdict,
             evidence=evidence,
             edit=edit,
             repro=repro,

@@ -17,6 +17,7 @@ from opmatrix_core.reported import MAX_TESTS, Imported, NameMap, ReportedTest, U
 from opmatrix_core.triage.causes import infrastructure
 from opmatrix_service import cells, ingest, locks
 from opmatrix_service.engines import insert_missing
+from opmatrix_service.garbage import collected_rarely
 from opmatrix_service.junit import evidence, fingerprints
 from opmatrix_service.junit.read import NotJUnit, read
 from opmatrix_service.junit.unpack import Unpacker
@@ -25,6 +26,7 @@ from opmatrix_service.store import Store
 from opmatrix_service.tables.triage import reported_failures, reports, uploads
 
 
+@collected_rarely()
 def import_junit(store: Store, upload: Upload, parts: Iterable[tuple[str, bytes]]) -> Imported:
     """Each part is a name, and the bytes of a report or of a zip archive of reports."""
     with store.peek() as db:

@@ -12,7 +12,7 @@ from opmatrix_core.errors import Conflict, OpmatrixError
 from opmatrix_core.jobs import Job, JobRef, JobRequest
 from opmatrix_core.triage.groups import Action, Group, as_it_stands
 from opmatrix_core.triage.requests import ActionRequest, GroupRef, ReplayRequest
-from opmatrix_core.triage.sightings import Dossier, Place
+from opmatrix_core.triage.sightings import Place
 from opmatrix_service import jobs, supply
 from opmatrix_service.store import Store
 from opmatrix_service.tables import queue
@@ -33,7 +33,7 @@ def act(store: Store, request: ActionRequest, author: str = "") -> Group:
         raise OpmatrixError(f"The {'issue' if request.kind == 'link' else 'note'} is empty.")
     if request.kind == "mute" and (request.until is None or request.until < now.date()):
         raise OpmatrixError(f"A mute needs its last day, which is {now:%Y-%m-%d} or later.")
-    members = _members(store, request)
+    members = groups.members(store, request)
     action = Action(
         group=request.id, kind=request.kind, text=text, until=request.until, author=author, at=now
     )
@@ -46,7 +46,9 @@ def act(store: Store, request: ActionRequest, author: str = "") -> Group:
 
 def replay(store: Store, request: ReplayRequest) -> list[Job]:
     """Run failing cases again, on their own host and on one other that has the target."""
-    cases = [(one, case) for one in _members(store, request) for case in one.now.finding.cases]
+    cases = [
+        (one, case) for one in groups.members(store, request) for case in one.now.finding.cases
+    ]
     if not cases:
         raise OpmatrixError(f"This group has no single failing case to replay. {_NOT_OURS}")
     cases.sort(key=lambda pair: (pair[0].replaying, len(pair[0].trials.get(pair[1].family, ()))))
@@ -70,7 +72,7 @@ def replay(store: Store, request: ReplayRequest) -> list[Job]:
 def rerun(store: Store, ref: GroupRef) -> list[Job]:
     """Run the group's ops again in full, with the labels of the job that they failed in."""
     by_job = defaultdict(list)
-    for place in (dossier.now.place for dossier in _members(store, ref)):
+    for place in (dossier.now.place for dossier in groups.members(store, ref)):
         if place.op:
             by_job[place.job].append(place)
     if not by_job:
@@ -89,11 +91,6 @@ def _asked(db: Connection, job: str) -> JobRequest | None:
     """Nothing for results that came in an export."""
     request = db.scalar(select(queue.jobs.c.request).filter_by(id=job))
     return JobRequest.model_validate_json(request) if request else None
-
-
-def _members(store: Store, ref: GroupRef) -> list[Dossier]:
-    with store.peek() as db:
-        return groups.members(db, ref)
 
 
 def _again(places: Sequence[Place], origin: JobRequest | Provenance) -> JobRequest:

@@ -6,6 +6,8 @@ from opmatrix_core.errors import NotFound
 from opmatrix_core.triage.groups import Action, Group, Triage, group_id, make_groups
 from opmatrix_core.triage.requests import GroupRef, Scope
 from opmatrix_core.triage.sightings import Dossier
+from opmatrix_service import judgements
+from opmatrix_service.garbage import collected_rarely
 from opmatrix_service.store import Reader, Store, rows
 from opmatrix_service.triage import mishaps, replays, runs
 from opmatrix_service.triage.imported import Tests
@@ -15,25 +17,31 @@ from opmatrix_service.triage.measured import Measured
 SEARCHED = 10
 
 
+@collected_rarely()
 def triage(store: Store, scope: Scope) -> Triage:
+    judgements.refresh(store)
     with store.peek() as db:
         heading, dossiers = _gather(db, scope)
         return heading.model_copy(update={"groups": _groups(db, dossiers)})
 
 
 def group(store: Store, ref: GroupRef) -> Group:
+    found = members(store, ref)
     with store.peek() as db:
-        return regroup(db, members(db, ref))
+        return regroup(db, found)
 
 
-def members(db: Reader, ref: GroupRef) -> list[Dossier]:
+@collected_rarely()
+def members(store: Store, ref: GroupRef) -> list[Dossier]:
+    judgements.refresh(store)
     scopes: list[Scope] = [ref]
-    if not (ref.job or ref.commit or ref.pull_request or ref.baseline):
-        scopes += [Scope(job=run.id) for run in runs.recent(db, SEARCHED)]
-    for scope in scopes:
-        found = [dossier for dossier in _gather(db, scope)[1] if group_id(dossier) == ref.id]
-        if _groups(db, found):
-            return found
+    with store.peek() as db:
+        if not (ref.job or ref.commit or ref.pull_request or ref.baseline):
+            scopes += [Scope(job=run.id) for run in runs.recent(db, SEARCHED)]
+        for scope in scopes:
+            found = [dossier for dossier in _gather(db, scope)[1] if group_id(dossier) == ref.id]
+            if _groups(db, found):
+                return found
     raise NotFound(
         f'No failure is called "{ref.id}". It may have been fixed: `opmatrix triage` lists them.'
     )

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 
-from opmatrix_core.cells import Cell, Where
+from opmatrix_core.cells import Cell
 from opmatrix_core.nouns import DEPTHS, Evidence, Target
 from opmatrix_core.runs import as_run
+from opmatrix_core.selectors import Selector
 from opmatrix_core.triage import sightings
 from opmatrix_core.triage.sightings import Dossier, Finding, Place, Sighting
 from opmatrix_service import cells
-from opmatrix_service.baselines import baseline
+from opmatrix_service.baselines import Baselines
 from opmatrix_service.selection import Condition, Selection
 from opmatrix_service.store import Reader, rows
 from opmatrix_service.triage.runs import Runs, of_commit
@@ -30,6 +31,7 @@ class Measured:
         self._db, self._tested, self._against = db, tested, against
         # Reported results are triaged as tests.
         self._targets = [t for t in cells.targets(db) if t.evidence != Evidence.REPORTED]
+        self._baselines = Baselines(db)
         self._repeats = cache(self._find_repeats)
         table, where = _source(tested.jobs, self._targets)
         sql = f"SELECT target, count(*) FROM {table} WHERE {where} GROUP BY target"
@@ -72,9 +74,8 @@ class Measured:
             batches[cell.provenance.job, cell.dtype, cell.direction].append((cell, now))
         for batch in batches.values():
             earlier = self._earlier(target, [cell for cell, _ in batch])
-            alike = [cell for cell in earlier if sightings.succeeds(target, cell.target)]
-            alike.sort(key=lambda cell: (cell.target == target, cell.provenance.at))
-            nearest = {cell.op: cell for cell in alike}
+            earlier.sort(key=lambda cell: (cell.target == target, cell.provenance.at))
+            nearest = {cell.op: cell for cell in earlier}
             for cell, now in batch:
                 old = nearest.get(cell.op)
                 before = _sighting(_as_deep_as_it_went(self._db, old)) if old else None
@@ -82,15 +83,16 @@ class Measured:
                     yield Dossier(now, before)
 
     def _earlier(self, target: Target, batch: Sequence[Cell]) -> list[Cell]:
-        """The baseline's cells for some of one job, dtype and direction."""
-        first = batch[0]
+        """The baseline's cells for some of one job, dtype and direction, on like targets."""
+        first, alike = batch[0], self._alike(target)
         if self._against.jobs:
-            table, where = _source(self._against.jobs, self._alike(target))
+            table, where = _source(self._against.jobs, alike)
             where.among("op", (cell.op for cell in batch)).among("dtype", [first.dtype])
             return as_run(_read(self._db, table, where.among("direction", [first.direction])))
-        selection = Selection.of(self._db, Where(dtype=[first.dtype], direction=first.direction))
+        selector = Selector(keys=[other.key for other in alike])
+        selection = Selection(None, (first.dtype,), (first.direction,), selector)
         repeats = self._repeats(first.provenance.job, first.provenance.labels.commit)
-        return baseline(self._db, batch, selection, repeats)
+        return self._baselines.before(batch, selection, repeats)
 
     def _find_repeats(self, job: str, commit: str) -> set[str]:
         """Running a failure again must not make it its own baseline."""
@@ -136,9 +138,7 @@ def _source(jobs: Collection[str], targets: Iterable[Target]) -> tuple[str, Cond
 
 
 def _read(db: Reader, table: str, where: Condition) -> Iterator[Cell]:
-    for (body,) in rows(db, f"SELECT body FROM {table} WHERE {where}", where.values):
-        if not (cell := Cell.model_validate_json(body)).provenance.replay:
-            yield cell
+    return (cell for cell in cells.read(db, table, where) if not cell.provenance.replay)
 
 
 def _attributed(db: Reader, cell: Cell) -> Cell:

@@ -1,0 +1,27 @@
+"""Most cells agree with their claims, and an audit can tell that without opening them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from opmatrix_core.cells import Cell
+from opmatrix_core.nouns import Direction, Dtype, Target, Verdict
+from opmatrix_core.outcomes import Claim
+from opmatrix_core.policy import Policy
+
+
+class Glance(NamedTuple):
+    op: str
+    dtype: Dtype
+    direction: Direction
+    target: Target
+    claim: Claim | None
+    verdict: Verdict
+    no_gradient: bool
+    open: Callable[[], Cell]
+    shipped: bool = False
+
+
+def glance(cell: Cell, policy: Policy) -> Glance:
+    said = cell.judge(policy)
+    about = cell.op, cell.dtype, cell.direction, cell.target, cell.claim
+    return Glance(*about, said.verdict, said.no_gradient, lambda: cell, cell.provenance.shipped)
