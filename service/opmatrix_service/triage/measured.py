@@ -138,7 +138,10 @@ def _source(jobs: Collection[str], targets: Iterable[Target]) -> tuple[str, Cond
 
 
 def _read(db: Reader, table: str, where: Condition) -> Iterator[Cell]:
-    return (cell for cell in cells.read(db, table, where) if not cell.provenance.replay)
+    """One at a time, since a fleet's peers would fill the memory."""
+    for (body,) in rows(db, f"SELECT body FROM {table} WHERE {where}", where.values):
+        if not (cell := Cell.model_validate_json(body)).provenance.replay:
+            yield cell
 
 
 def _attributed(db: Reader, cell: Cell) -> Cell:
