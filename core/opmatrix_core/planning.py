@@ -9,7 +9,7 @@ from opmatrix_core.nouns import Depth, Evidence, Target
 T = TypeVar("T")
 
 # Seconds for a task that nobody has timed.
-GUESS: dict[Depth, float] = {"quick": 0.5, "standard": 1.5, "exhaustive": 5}
+GUESS: dict[Depth, float] = {"quick": 0.1, "standard": 1.5, "exhaustive": 5}
 COMPILE_GUESS = 0.05
 # Kinds of op that take several times as long, for their many large samples or for kernels that
 # compile at first use. Started last, one of them would keep a first sweep waiting.

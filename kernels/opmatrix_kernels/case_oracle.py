@@ -48,7 +48,7 @@ class CaseOracle:
             device = self.reference.device
             wide = calls.fresh(self._given, torch.float64, device)
             weights = {i: calls.copied(x, device=device) for i, x in upstream.items()}
-            return gradient_holds(self._op.reference, wide, weights)
+            return gradient_holds(self._op.reference, wide, weights, self.reference.narrows)
         return None
 
     def _card_first(self) -> oracle.Reference | None:

@@ -1,9 +1,11 @@
 """Seeded random tensors that remember how they were drawn, so that a reproducer stays short."""
 
 import math
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -77,7 +79,7 @@ class Drawer:
 
     def _values(self, shape: Sequence[int], dtype: torch.dtype, spread: Spread) -> Tensor:
         # `opmatrix_core.repro` writes these same calls.
-        generator = torch.Generator().manual_seed(self._seed)
+        generator = _generator(threading.get_ident()).manual_seed(self._seed)
         if spread.kind == "integers":
             values = torch.randint(int(spread.a), int(spread.b), tuple(shape), generator=generator)
         else:
@@ -87,6 +89,11 @@ class Drawer:
         if spread.first_column:
             values[..., 0] += spread.first_column
         return twins.placed(values.to(dtype), self.device)
+
+
+@cache
+def _generator(thread: int) -> torch.Generator:
+    return torch.Generator()
 
 
 def draw_of(tensor: Tensor) -> Draw | None:

@@ -18,7 +18,6 @@ from opmatrix_kernels.formats import format_of
 from opmatrix_kernels.items import Item, typical
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.reruns import Reruns
-from opmatrix_kernels.traits import Traits
 
 # An honest error beats four times the largest of k random ones about once in 4,000 elements at
 # k = 8, and once in 10^11 at k = 32. A case has up to a million elements.
@@ -33,9 +32,9 @@ Mode = TypeVar("Mode", bound=rounding.Rounding)
 
 
 class Envelope:
-    def __init__(self, reruns: Reruns, traits: Traits, long: bool) -> None:
+    def __init__(self, reruns: Reruns, long: bool) -> None:
         """`long` is as in `Trial`."""
-        self.reruns, self.traits, self._long = reruns, traits, long
+        self.reruns, self.traits, self._long = reruns, reruns.first.traits, long
         self.op, self.dtype = reruns.op, reruns.dtype
         self._noise = rounding.Noise()
         # Kernels work in float32 at best, and the error of a sum grows as the root of its length.

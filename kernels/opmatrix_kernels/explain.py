@@ -12,6 +12,7 @@ from opmatrix_core.nouns import Direction
 from opmatrix_core.policy import DEFAULT, FLOOR
 from opmatrix_kernels import calls
 from opmatrix_kernels.compare import CEILING, Comparison, compare, compare_all, judged_format
+from opmatrix_kernels.compare.host import vector
 from opmatrix_kernels.envelope import Envelope
 from opmatrix_kernels.formats import format_of
 from opmatrix_kernels.items import Item
@@ -117,6 +118,9 @@ def _item(pair: Pair, pairs: list[Pair], envelope: Envelope) -> Item:
     sample, dtype, elementwise = envelope.sample, envelope.dtype, bool(envelope.op.arity)
     expected = pair.expected.double()
     spread = torch.zeros(expected.shape, dtype=torch.float64, device=expected.device)
+    item = Item(pair.direction == "backward", pair.position, expected, pair.got.dtype, spread)
+    if _all_in_range(pair, pairs, envelope):
+        return item
     if pair.direction == "forward":
         # A formula gives NaN for inf - inf or 0 * inf, where a kernel may know the limit.
         for x in sample.floats:
@@ -138,7 +142,19 @@ def _item(pair: Pair, pairs: list[Pair], envelope: Envelope) -> Item:
                 # A kernel may let a NaN spread further than the formula does, past a mask, say.
                 further = lost.any() & pair.got.isnan() & (not elementwise)
                 spread[further | (lost if lost.shape == spread.shape else lost.any())] = math.inf
-    return Item(pair.direction == "backward", pair.position, expected, pair.got.dtype, spread)
+    return item
+
+
+def _all_in_range(pair: Pair, pairs: list[Pair], envelope: Envelope) -> bool:
+    """The usual case, in which no input or result is undefined or overflows."""
+    if pair.expected.is_cuda:  # to find out would be to wait
+        return False
+    outputs = [p.expected for p in pairs if p.direction == "forward"]
+    largest = format_of(envelope.dtype).largest
+    return all(
+        x.numel() <= _GLANCE and (np.abs(vector(x)) <= largest).all()
+        for x in (pair.expected, *outputs, *envelope.sample.floats)
+    )
 
 
 def _lost(output: Tensor, dtype: torch.dtype) -> Tensor:

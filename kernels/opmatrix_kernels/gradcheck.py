@@ -14,9 +14,12 @@ _STEP = 2.0**-24
 
 
 def gradient_holds(
-    reference: Callable[..., Any], wide: Sample, upstream: calls.Upstream
+    reference: Callable[..., Any], wide: Sample, upstream: calls.Upstream, narrows: bool
 ) -> bool | None:
-    """Along one random direction. None where the function is too rough there to tell."""
+    """Along one random direction. None where the function is too rough there to tell.
+
+    `narrows` is as in `oracle.Reference`.
+    """
     noise = Noise()
     moving = calls.differentiable(wide)
     if not all(calls.is_packed(wide.tensors[i]) for i in moving):
@@ -31,7 +34,8 @@ def gradient_holds(
         def moved(i: int, x: Tensor) -> Tensor:
             return (base[i] + step * direction[i]).requires_grad_() if i in base else x
 
-        return oracle.evaluate(reference, calls.fresh(wide).map(moved), weights, oracle.Precise())
+        inputs = calls.fresh(wide).map(moved)
+        return oracle.evaluate(reference, inputs, weights, oracle.Precise(), narrows=narrows)
 
     here, above, below = at(0, upstream), at(_STEP), at(-_STEP)
 

@@ -98,11 +98,8 @@ class Execution:
         gradients = enumerate(zip(self._got.gradients, expected, strict=False))
         self._pairs = [Pair("forward", i, got, want.detach()) for i, (got, want) in outputs]
         self._pairs += [Pair("backward", i, got, want) for i, (got, want) in gradients]
-        reruns = Reruns(
-            self.op, self._oracle.sample, self.upstream, self.dtype, self._reference.device
-        )
-        envelope = Envelope(reruns, self._reference.traits, self.trial.long)
-        return explain(self._pairs, envelope, settled)
+        reruns = Reruns(self.op, self._oracle.sample, self.upstream, self.dtype, self._reference)
+        return explain(self._pairs, Envelope(reruns, self.trial.long), settled)
 
     def _too_coarse(self, outputs: list[Tensor]) -> str:
         """A result is held to its own dtype's precision, so that must be the one that is meant."""

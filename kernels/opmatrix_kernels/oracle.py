@@ -1,10 +1,9 @@
 """The oracle: the reference in float64, on the same already rounded inputs."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opmatrix_kernels import calls
+from opmatrix_kernels import calls, switches
 from opmatrix_kernels.op import Sample
-from opmatrix_kernels.switches import attention_kernel
 from opmatrix_kernels.traits import Traits
 
 # Up to this many elements, the CPU computes an oracle sooner than a GPU can be waited for.
@@ -27,6 +25,8 @@ _WIDE = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
+_MATH = [kernel == "math" for kernel in switches.ATTENTION_KERNELS]
+_PLAIN = {int, float, bool, type(None)}
 
 
 class TooCostly(Exception):
@@ -39,6 +39,7 @@ class Precise(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls, self.most_calls = 0, math.inf
+        self.widened = False  # it has had to step in
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -55,26 +56,32 @@ class Precise(TorchDispatchMode):
         self.calls += 1
         if self.calls > self.most_calls:
             raise TooCostly
-        if not func.is_view:
+        if not func.is_view and (_narrow(args) or (kwargs and _narrow(kwargs.values()))):
+            self.widened = True
             # What is written to must stay the tensor that the caller holds.
-            kept = int(_mutates(func))
+            kept = int(func._schema.is_mutable)
             args = (*args[:kept], *map(_widen, args[kept:]))
-            if kwargs:
-                kwargs = {name: x if name == "out" else _widen(x) for name, x in kwargs.items()}
+            kwargs = {name: x if name == "out" else _widen(x) for name, x in kwargs.items()}
         return self.apply(func, args, kwargs)
 
     def apply(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-@cache
-def _mutates(func: OpOverload) -> bool:
-    return func._schema.is_mutable
+def _narrow(values: Iterable[Any]) -> bool:
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, list):
+            if _narrow(value):
+                return True
+        elif kind not in _PLAIN:
+            dtype = value.dtype if isinstance(value, Tensor) else value
+            if isinstance(dtype, torch.dtype) and dtype in _WIDE:
+                return True
+    return False
 
 
 def _widen(value: Any) -> Any:
-    if type(value) is int:
-        return value
     if isinstance(value, Tensor):
         return value.to(_WIDE[value.dtype]) if value.dtype in _WIDE else value
     if isinstance(value, list):
@@ -107,13 +114,15 @@ class Reference:
     outputs: list[Tensor]
     traits: Traits
     device: str | None  # "cpu" where a GPU's case was moved there
+    narrows: bool  # left to itself, it would not stay in float64
 
     @classmethod
     def of(cls, reference: Callable[..., Any], sample: Sample, device: str | None) -> "Reference":
         with by_definition(torch.float64):
             inputs = calls.fresh(sample, torch.float64, device)
             with (mode := Traced()):
-                return cls(inputs, calls.forward(reference, inputs), mode.traits, device)
+                outputs = calls.forward(reference, inputs)
+        return cls(inputs, outputs, mode.traits, device, mode.widened)
 
     def gradients(self, upstream: calls.Upstream) -> list[Tensor]:
         mode = Precise() if _has_custom_backward(self.outputs) else nullcontext()
@@ -121,16 +130,19 @@ class Reference:
             return calls.backward(self.outputs, self.inputs, upstream)
 
 
-@contextmanager
-def by_definition(dtype: torch.dtype) -> Iterator[None]:
+class by_definition:
     """Constants are made in `dtype`, and attention is computed by its formula."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with attention_kernel("math"):
-            yield
-    finally:
-        torch.set_default_dtype(default)
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __enter__(self) -> None:
+        self._before = torch.get_default_dtype(), switches.allow_attention(_MATH)
+        torch.set_default_dtype(self._dtype)
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_default_dtype(self._before[0])
+        switches.allow_attention(self._before[1])
 
 
 def evaluate(
@@ -140,13 +152,15 @@ def evaluate(
     mode: Precise | None = None,
     dtype: torch.dtype = torch.float64,
     stepwise: bool = True,
+    narrows: bool = True,
 ) -> Values:
     """Run the reference on `inputs`, which it may overwrite; backward too, given an upstream.
 
-    `stepwise` puts ATen's backward formulas under a mode that rounds.
+    `stepwise` puts ATen's backward formulas under a mode that rounds. `narrows` is as in
+    `Reference`: without it, the forward pass is spared a mode that has nothing else to do.
     """
     with by_definition(dtype):
-        with mode or nullcontext():
+        with mode if mode and (narrows or type(mode) is not Precise) else nullcontext():
             outputs = calls.forward(reference, inputs)
         gradients = []
         if upstream:

@@ -20,10 +20,11 @@ class Reruns:
         native: Sample,
         upstream: calls.Upstream,
         dtype: torch.dtype,
-        device: str | None,
+        first: oracle.Reference,
     ) -> None:
-        """`native` is on the op's device, and `device` is as in `Reference`."""
-        self.op, self.native, self.dtype, self.device = op, native, dtype, device
+        """`native` is on the op's device."""
+        self.op, self.native, self.dtype, self.first = op, native, dtype, first
+        self.device = first.device
         self._weights = upstream
         self._stepwise = True  # the backward pass can be rounded step by step
         self._nearest: dict[tuple[bool, bool], oracle.Values | None] = {}
@@ -68,7 +69,10 @@ class Reruns:
                 for values in map(twins.storage_of, inputs.floats):
                     _assign(values, change(values))
             stepwise &= self._stepwise
-            return oracle.evaluate(fn or self.op.reference, inputs, upstream, mode, dtype, stepwise)
+            # On another device it may take another path.
+            narrows = self.first.narrows or sample is not None
+            fn = fn or self.op.reference
+            return oracle.evaluate(fn, inputs, upstream, mode, dtype, stepwise, narrows)
         self._stepwise &= not isinstance(attempt.error, oracle.TooCostly)
         return None
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import torch
 
 ATTENTION_KERNELS = ("math", "flash", "mem_efficient", "cudnn")
-_ALLOWED = {k: getattr(torch._C, f"_get_{k}_sdp_enabled") for k in ATTENTION_KERNELS}
-_ALLOW = {k: getattr(torch._C, f"_set_sdp_use_{k}") for k in ATTENTION_KERNELS}
+_ALLOWED = [getattr(torch._C, f"_get_{kernel}_sdp_enabled") for kernel in ATTENTION_KERNELS]
+_ALLOW = [getattr(torch._C, f"_set_sdp_use_{kernel}") for kernel in ATTENTION_KERNELS]
 
 
 @contextmanager
@@ -24,17 +24,22 @@ def deterministic() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(was, warn_only=warned)
 
 
+def allow_attention(allowed: list[bool]) -> list[bool]:
+    """Set a flag for each of `ATTENTION_KERNELS`, and return the old ones."""
+    before = [read() for read in _ALLOWED]
+    for allow, flag in zip(_ALLOW, allowed, strict=True):
+        allow(flag)
+    return before
+
+
 @contextmanager
 def attention_kernel(chosen: str) -> Iterator[None]:
     """As torch.nn.attention.sdpa_kernel, which costs several times as much as a small case."""
-    before = {kernel: allowed() for kernel, allowed in _ALLOWED.items()}
-    for kernel, allow in _ALLOW.items():
-        allow(kernel == chosen)
+    before = allow_attention([kernel == chosen for kernel in ATTENTION_KERNELS])
     try:
         yield
     finally:
-        for kernel, enabled in before.items():
-            _ALLOW[kernel](enabled)
+        allow_attention(before)
 
 
 @contextmanager

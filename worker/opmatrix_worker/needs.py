@@ -15,8 +15,8 @@ from opmatrix_kernels import backends as installed
 from opmatrix_worker import sizing
 from opmatrix_worker.devices import CPU, Device
 
-# Runners start side by side on cores of their own, so one more pays for this little work.
-WORTH_SECONDS = 2
+# Runners are forked side by side on cores of their own, so one more pays for this little work.
+WORTH_SECONDS = 0.5
 
 
 def spelt(request: JobRequest) -> JobRequest:
@@ -54,7 +54,7 @@ def devices(request: JobRequest, cards: Sequence[Device]) -> list[Device]:
 def runners(request: JobRequest, devices: Sequence[Device]) -> dict[Device, int]:
     """No more than the job can keep busy, on the emptiest cards of each arch."""
     ops = sum(max(1, len(spelling.find_ops(op, NAMES))) for op in request.ops)
-    wanted = math.ceil(ops * len(request.dtypes) * GUESS[request.depth] / WORTH_SECONDS)
+    wanted = math.ceil(ops * len(request.dtypes) * min(1, GUESS[request.depth] / WORTH_SECONDS))
     by_arch: dict[str, list[Device]] = {}
     for device in sorted(devices, key=lambda device: -device.free_bytes):
         by_arch.setdefault(device.arch, []).append(device)

@@ -1,5 +1,8 @@
 """Eager PyTorch: every op of its OpInfo database."""
 
+import sys
+from unittest.mock import patch
+
 import torch
 
 from opmatrix_core.outcomes import Result
@@ -18,7 +21,9 @@ def offers(device: str) -> list[Offer]:
 
 
 def run(task: Task, device: str, watch: Watch) -> list[Result]:
-    results = examine(opinfo.op(task.op), task, device, watch)
+    # OpInfo seeds torch inside many ops, and each seeding formats the whole stack three times.
+    with patch.object(sys, "tracebacklimit", 0, create=True):
+        results = examine(opinfo.op(task.op), task, device, watch)
     if not (info := opinfo.infos().get(task.op)):
         return results
     dtype = TORCH_DTYPES[task.dtype]
