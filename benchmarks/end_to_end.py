@@ -6,6 +6,7 @@ Both sides begin with empty kernel caches, so the first round is cold and later 
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -40,7 +41,7 @@ def report(what: str, theirs: float, ours: float) -> None:
     print(f"{what}: plain {theirs:.2f} s, ours {ours:.3f} s, {theirs / ours:.1f}x", flush=True)
 
 
-def on_a_warm_worker(device: str, arch: str, loop: float) -> None:
+def on_a_warm_worker(device: str, arch: str, ops: list[str], loop: float) -> None:
     """`loop` is the plain loop's time without its imports."""
     up = [*OPMATRIX, "up", "--port", "0", "--device", device, "--backend", "torch"]
     with subprocess.Popen(up, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as host:
@@ -49,15 +50,17 @@ def on_a_warm_worker(device: str, arch: str, loop: float) -> None:
             url = next(line for line in host.stdout if "is up at" in line).split()[4].rstrip(".")
             with opmatrix.Client(url) as client:
 
-                def job(op: str, depth: str = "quick") -> None:
-                    done = client.wait(client.submit(ops=[op], archs=[arch], depth=depth).id)
+                def job(ops: list[str], depth: str = "quick") -> None:
+                    done = client.wait(client.submit(ops=ops, archs=[arch], depth=depth).id)
                     assert done.state == "finished"
 
-                job("add")
-                report("all samples, imports done", loop, seconds(partial(job, "*")))
+                job(["add"])
+                report("the same ops, imports done", loop, seconds(partial(job, ops)))
                 script = seconds(command(*PLAIN, device, ONE_OP))
-                report("one op, Python", script, seconds(partial(job, ONE_OP), 5))
-                report("one op, standard depth", script, seconds(partial(job, ONE_OP, "standard")))
+                report("one op, Python", script, seconds(partial(job, [ONE_OP]), 5))
+                report(
+                    "one op, standard depth", script, seconds(partial(job, [ONE_OP], "standard"))
+                )
                 submit = ["submit", "--op", ONE_OP, "--arch", arch, "--depth", "quick", "--wait"]
                 report("one op, CLI", script, seconds(command(*OPMATRIX, *submit), 3))
         finally:
@@ -72,16 +75,20 @@ def main(device: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as home:
         os.environ["OPMATRIX_HOME"] = home
         caches = [f"{name}={home}" for name in ("PYTORCH_KERNEL_CACHE_PATH", "CUDA_CACHE_PATH")]
+        run = [*OPMATRIX, "run", "--arch", arch, "--depth", "quick"]
         for number in range(rounds):
             start = time.perf_counter()
-            printed = command("env", *caches, *PLAIN, device)()
-            loop = time.perf_counter() - start
-            print(printed, end="")
-            sweep = command(*OPMATRIX, "run", "--op", "*", "--arch", arch, "--depth", "quick")
-            report(f"all samples, {'warm' if number else 'cold'}", loop, seconds(sweep))
+            plain = json.loads(command("env", *caches, *PLAIN, device)())
+            loop, ops = time.perf_counter() - start, plain.pop("ops")
+            print(f"the plain loop, over {len(ops)} ops: {plain}")
+            state = "warm" if number else "cold"
+            same = command(*run, *(f"--op={op}" for op in ops))
+            report(f"the same ops, {state}", loop, seconds(same))
+            every = command("env", f"OPMATRIX_HOME={home}/every", *run, "--op=*")
+            report(f"unclaimed ops too, {state}", loop, seconds(every))
         ask = command(*OPMATRIX, "ask", "add", "--arch", arch)
         report("ask", seconds(command(sys.executable, "-c", "import torch"), 3), seconds(ask, 5))
-        on_a_warm_worker(device, arch, float(printed.split()[-1]))
+        on_a_warm_worker(device, arch, ops, plain["seconds"])
 
 
 if __name__ == "__main__":

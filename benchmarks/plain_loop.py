@@ -4,6 +4,7 @@ python benchmarks/plain_loop.py DEVICE [OP...]
 """
 
 import contextlib
+import json
 import sys
 import time
 import warnings
@@ -57,17 +58,19 @@ def directions_that_differ(op, sample):
 def main(device, *names):
     warnings.simplefilter("ignore")
     start = time.perf_counter()
+    ops = [op for op in op_db if op.supports_dtype(torch.bfloat16, device)]
     cases, flagged = 0, {"forward": set(), "backward": set()}
-    for op in op_db:
-        if op.supports_dtype(torch.bfloat16, device) and (not names or op.full_name in names):
+    for op in ops:
+        if not names or op.full_name in names:
             grad = op.supports_autograd
             for sample in op.sample_inputs(device, torch.bfloat16, grad, set_seed=False):
                 cases += 1
                 with contextlib.suppress(Exception):
                     for direction in directions_that_differ(op, sample):
                         flagged[direction].add(op.full_name)
-    print(f"{cases:,} cases; ops flagged:", {key: len(ops) for key, ops in flagged.items()})
-    print("seconds after the imports:", round(time.perf_counter() - start, 2))
+    facts = {"cases": cases, "flagged": {key: len(found) for key, found in flagged.items()}}
+    facts["seconds"] = round(time.perf_counter() - start, 2)
+    print(json.dumps({**facts, "ops": [op.full_name for op in ops]}))
 
 
 if __name__ == "__main__":

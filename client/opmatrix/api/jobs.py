@@ -45,7 +45,8 @@ class Jobs(Base):
             if timeout is not None and waited > timeout:
                 why = job.waiting or f"It has done {job.done} of {job.total} tasks."
                 raise TimeoutError(f"Job {job.id} is not over after {timeout:g} s. {why}")
-            time.sleep(min(0.02 + waited / 10, 0.5))
+            ending = job.done >= 0.9 * job.total and job.state == "running"
+            time.sleep(min(0.02 + waited / 10, 0.1 if ending else 0.5))
             try:
                 job, heard = self.job(job.id), time.monotonic()
             except Unavailable:
