@@ -1,6 +1,5 @@
 """The comparison in NumPy. Most cases are tiny, so what counts is the number of calls."""
 
-import ctypes
 import math
 
 import numpy as np
@@ -9,34 +8,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from opmatrix_kernels.compare.figures import CEILING, NEAR, Comparison
-from opmatrix_kernels.formats import Format, every_value
+from opmatrix_kernels.formats import Format
 
 _CHUNK = 1 << 14  # the temporaries of a chunk stay in cache
 _EXPONENT = np.array(0x7FF << 52)
 _NEGATIVE_ZERO = np.array(-(1 << 63))
 _TINY = float(np.finfo(np.float64).tiny)
-_BF16 = np.roll(every_value(torch.bfloat16, "cpu").double().numpy(), 1 << 15)  # by bit pattern
-_READ = {
-    torch.bfloat16: np.dtype(np.uint16),
-    torch.float16: np.dtype(np.float16),
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-    torch.int64: np.dtype(np.int64),
-}
 
 Vector = NDArray[np.float64]
 
 
 def vector(tensor: Tensor) -> Vector:
-    """Read-only. A plain tensor's bytes are read in place, since each call into torch is slow."""
-    dtype = tensor.dtype
-    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous()
-    if not (plain and dtype in _READ and (address := tensor.data_ptr())) or tensor.is_neg():
-        return tensor.double().numpy(force=True).ravel()
-    values = np.frombuffer(ctypes.string_at(address, tensor.nbytes), _READ[dtype])
-    if dtype is torch.bfloat16:
-        return _BF16.take(values)
-    return values.astype(np.float64, copy=False)
+    """It may share the tensor's memory."""
+    wide = tensor if tensor.dtype is torch.float64 else tensor.double()
+    return wide.numpy(force=True).ravel()
 
 
 def compare(
