@@ -88,8 +88,8 @@ class Execution:
             return _both(Status.UNJUDGED, RANDOM)
         if reference.traits.uninitialised:
             return _both(Status.UNJUDGED, "uninitialised output")
-        if mismatch := _shape_mismatch(outputs, reference.outputs) or self._too_coarse(outputs):
-            found = _both(Status.UNJUDGED, "the forward pass has the wrong shape or dtype")
+        if mismatch := _shape_mismatch(outputs, reference.outputs):
+            found = _both(Status.UNJUDGED, "the forward pass has the wrong shape")
             return found | {"forward": Measurement(Status.JUDGED, mismatch=mismatch)}
         return {}
 
@@ -99,7 +99,10 @@ class Execution:
         self._pairs = [Pair("forward", i, got, want.detach()) for i, (got, want) in outputs]
         self._pairs += [Pair("backward", i, got, want) for i, (got, want) in gradients]
         reruns = Reruns(self.op, self._oracle.sample, self.upstream, self.dtype, self._reference)
-        return explain(self._pairs, Envelope(reruns, self.trial.long), settled)
+        found = explain(self._pairs, Envelope(reruns, self.trial.long), settled)
+        if coarse := self._too_coarse(self._got.outputs):
+            found["forward"] = Measurement(Status.JUDGED, mismatch=coarse)
+        return found
 
     def _too_coarse(self, outputs: list[Tensor]) -> str:
         """A result is held to its own dtype's precision, so that must be the one that is meant."""
