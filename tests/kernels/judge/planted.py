@@ -17,6 +17,7 @@ class Kernel:
     inputs: Any  # from a size to a tuple of tensors
     fault: str = ""  # the direction at fault
     dtype: str = "bf16"
+    on_host: bool = False  # it is sound on a CPU only
 
 
 def vector(n):
@@ -164,7 +165,7 @@ def tiled_attention(q, k, v, padding):
 
 def flash(q, k, v):
     """PyTorch's CPU kernel. Its GPU kernels have real faults, on large or unaligned inputs."""
-    output = F.scaled_dot_product_attention(q.cpu(), k.cpu(), v.cpu(), is_causal=True).to(q.device)
+    output = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     # It takes a row of NaN scores for a masked one.
     return output + torch.where(q.isnan().any(-1, keepdim=True), math.nan, 0).to(output)
 
@@ -408,7 +409,7 @@ SOUND = {
         lambda *a: tiled_attention(*a, -math.inf), attention, attention_inputs
     ),
     "flash attention": Kernel(
-        flash, flash, lambda n: tuple(x[None, None] for x in attention_inputs(n))
+        flash, flash, lambda n: tuple(x[None, None] for x in attention_inputs(n)), on_host=True
     ),
     "variance by steps": Kernel(variance, lambda x: x.var(-1, correction=0), rows),
     "cross product": Kernel(

@@ -33,5 +33,7 @@ def test_a_planted_fault_is_caught(name, device, seed):
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_kernel_is_valid(name, device, seed):
+    if SOUND[name].on_host and device != "cpu":
+        pytest.skip("a CPU kernel")
     found = judged(SOUND[name], device, seed).values()
     assert [one.verdict for one in found] == ["valid", "valid"], [one.summary for one in found]
