@@ -1,6 +1,6 @@
 """Run a callable forward and backward on private copies of a sample."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +95,16 @@ def backward(outputs: Sequence[Tensor], sample: Sample, upstream: Upstream) -> l
         torch.zeros(x.shape, dtype=x.dtype, device=x.device) if grad is None else _dense(grad)
         for x, grad in zip(inputs, gradients, strict=True)
     ]
+
+
+def graph(results: Iterable[Any]) -> set[Any]:
+    """The autograd nodes behind the tensors among these results."""
+    waiting, seen = [x.grad_fn for x in results if isinstance(x, Tensor)], set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return seen
 
 
 def _dense(tensor: Tensor) -> Tensor:

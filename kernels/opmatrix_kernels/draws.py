@@ -1,13 +1,13 @@
 """Seeded random tensors that remember how they were drawn, so that a reproducer stays short."""
 
 import math
-import threading
+import random
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,7 +79,7 @@ class Drawer:
 
     def _values(self, shape: Sequence[int], dtype: torch.dtype, spread: Spread) -> Tensor:
         # `opmatrix_core.repro` writes these same calls.
-        generator = _generator(threading.get_ident()).manual_seed(self._seed)
+        generator = torch.Generator().manual_seed(self._seed)
         if spread.kind == "integers":
             values = torch.randint(int(spread.a), int(spread.b), tuple(shape), generator=generator)
         else:
@@ -91,9 +91,10 @@ class Drawer:
         return twins.placed(values.to(dtype), self.device)
 
 
-@cache
-def _generator(thread: int) -> torch.Generator:
-    return torch.Generator()
+def follow_torch() -> None:
+    """Seed Python's and NumPy's generators as torch's was seeded."""
+    random.seed(torch.initial_seed())
+    np.random.seed(torch.initial_seed() % 2**32)
 
 
 def draw_of(tensor: Tensor) -> Draw | None:

@@ -1,18 +1,17 @@
 """PyTorch's OpInfo database as ops. Importing it takes seconds and initialises CUDA."""
 
 import math
-import random
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo, UnaryUfuncInfo
 
 from opmatrix_kernels import calls
+from opmatrix_kernels.draws import follow_torch
 from opmatrix_kernels.faults import Recoverable
 from opmatrix_kernels.op import Domain, Op, Sample
 from opmatrix_kernels.opinfo_extras import EXTRA_OPS, amended
@@ -52,8 +51,7 @@ def _samples(info: OpInfo, dtype: torch.dtype, device: str) -> list[Sample]:
         (torch.int64, False),
     ):
         with attempt:
-            random.seed(torch.initial_seed())
-            np.random.seed(torch.initial_seed() % 2**32)
+            follow_torch()
             made = info.sample_inputs_func(info, device, source, requires_grad)
             samples = [Sample((x.input, *x.args), dict(x.kwargs)) for x in made]
             if samples:

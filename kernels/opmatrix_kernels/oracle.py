@@ -1,8 +1,8 @@
 """The oracle: the reference in float64, on the same already rounded inputs."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opmatrix_kernels import calls, switches
+from opmatrix_kernels import calls
 from opmatrix_kernels.op import Sample
+from opmatrix_kernels.switches import attention_kernel
 from opmatrix_kernels.traits import Traits
 
 # Up to this many elements, the CPU computes an oracle sooner than a GPU can be waited for.
@@ -25,7 +26,6 @@ _WIDE = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
-_MATH = [kernel == "math" for kernel in switches.ATTENTION_KERNELS]
 _PLAIN = {int, float, bool, type(None)}
 
 
@@ -130,19 +130,16 @@ class Reference:
             return calls.backward(self.outputs, self.inputs, upstream)
 
 
-class by_definition:
+@contextmanager
+def by_definition(dtype: torch.dtype) -> Iterator[None]:
     """Constants are made in `dtype`, and attention is computed by its formula."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-
-    def __enter__(self) -> None:
-        self._before = torch.get_default_dtype(), switches.allow_attention(_MATH)
-        torch.set_default_dtype(self._dtype)
-
-    def __exit__(self, *_: object) -> None:
-        torch.set_default_dtype(self._before[0])
-        switches.allow_attention(self._before[1])
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with attention_kernel("math"):
+            yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def evaluate(
@@ -175,11 +172,4 @@ def evaluate(
 
 def _has_custom_backward(outputs: list[Tensor]) -> bool:
     """ATen's own formulas stay in float64 unasked. One written in Python may say `.float()`."""
-    waiting, seen = [output.grad_fn for output in outputs], set()
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            if isinstance(node, BackwardCFunction):
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False
+    return any(isinstance(node, BackwardCFunction) for node in calls.graph(outputs))

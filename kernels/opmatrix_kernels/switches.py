@@ -24,22 +24,17 @@ def deterministic() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(was, warn_only=warned)
 
 
-def allow_attention(allowed: list[bool]) -> list[bool]:
-    """Set a flag for each of `ATTENTION_KERNELS`, and return the old ones."""
-    before = [read() for read in _ALLOWED]
-    for allow, flag in zip(_ALLOW, allowed, strict=True):
-        allow(flag)
-    return before
-
-
 @contextmanager
 def attention_kernel(chosen: str) -> Iterator[None]:
     """As torch.nn.attention.sdpa_kernel, which costs several times as much as a small case."""
-    before = allow_attention([kernel == chosen for kernel in ATTENTION_KERNELS])
+    before = [allowed() for allowed in _ALLOWED]
+    for kernel, allow in zip(ATTENTION_KERNELS, _ALLOW, strict=True):
+        allow(kernel == chosen)
     try:
         yield
     finally:
-        allow_attention(before)
+        for allow, was in zip(_ALLOW, before, strict=True):
+            allow(was)
 
 
 @contextmanager

@@ -35,13 +35,9 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"[:500]
 
 
-# Finding a backend reads every installed package's metadata, which takes longer than a small task.
-backend_of = cache(backends.load)
-
-
 @cache
 def offers_of(backend: str, device: str) -> list[Offer]:
-    return backend_of(backend).offers(device)
+    return backends.load(backend).offers(device)
 
 
 def prepare(names: list[str], device: str, probe: bool) -> Ready:
@@ -62,7 +58,7 @@ def prepare(names: list[str], device: str, probe: bool) -> Ready:
 
 def wrong_answers(offers: list[Offer], device: str) -> list[str]:
     """PyTorch's known-answer kernels, and those of any backend that has its own."""
-    loaded = map(backend_of, {offer.target.backend for offer in offers})
+    loaded = map(backends.load, {offer.target.backend for offer in offers})
     checks = [backend.wrong_answers for backend in loaded if hasattr(backend, "wrong_answers")]
     if offers and "torch" in sys.modules:
         from opmatrix_kernels import known_answers
@@ -90,7 +86,7 @@ def perform(task: Task, device: str, marker: Marker) -> Reply:
             name = task.target.backend
             if all(offer.target != task.target for offer in offers_of(name, device)):
                 return Reply(foreign=True)
-            reply = Reply(results=backend_of(name).run(task, device, marker.watch))
+            reply = Reply(results=backends.load(name).run(task, device, marker.watch))
         except Interrupted:
             reply = Reply()
         except Exception as error:

@@ -43,7 +43,9 @@ def modules() -> dict[str, str]:
     return built_in | {point.name: point.module for point in points}
 
 
+@cache
 def load(name: str) -> Backend:
+    """Finding one reads every installed package's metadata, which outlasts a small task."""
     if point := _suites().get(name):
         from opmatrix_kernels.custom.suites import Suite
 

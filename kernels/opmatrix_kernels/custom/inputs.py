@@ -1,12 +1,10 @@
 """A user's example arguments as samples: named, cast, and inside their domains."""
 
 import math
-import random
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
@@ -16,18 +14,12 @@ from opmatrix_kernels import calls
 from opmatrix_kernels.custom import callables
 from opmatrix_kernels.custom.kernel import Interval, Kernel, Key
 from opmatrix_kernels.custom.state import PREFIX, State
-from opmatrix_kernels.draws import Drawer, Spread
+from opmatrix_kernels.draws import Drawer, Spread, follow_torch
 from opmatrix_kernels.faults import Recoverable, first_line
 from opmatrix_kernels.op import Domain, Sample
 
 # Round, so that a kernel which works in whole tiles takes them. Families bring the odd ones.
 ORDINARY_SIZES = (16, 64, 128, 256)
-
-
-def follow_torch() -> None:
-    """Seed Python's and NumPy's generators as torch's was seeded."""
-    random.seed(torch.initial_seed())
-    np.random.seed(torch.initial_seed() % 2**32)
 
 
 def arguments(kernel: Kernel, n: int) -> Sample:

@@ -35,7 +35,7 @@ class Definition:
         self.unreturned = _unreturned(self.written, given, returned)
         results = [*returned, *(given.tensors[i] for i in self.unreturned)]
         self.count = len(results)
-        graph = _graph(results)
+        graph = calls.graph(results)
         written = (node for node in graph if isinstance(node, BackwardCFunction))
         self.plain = all(isinstance(node, _Alias._backward_cls) for node in written)
         reached = set(map(id, (*results, *_leaves(graph))))
@@ -71,7 +71,7 @@ class UnderTest:
         if self.written is None:
             returned, self.written = _watched(self._fn, given)
             self.clobbered = _unreturned(self.written, given, returned)
-            self.hidden = sum(isinstance(x, nn.Parameter) for x in _leaves(_graph(returned)))
+            self.hidden = sum(isinstance(x, nn.Parameter) for x in _leaves(calls.graph(returned)))
         else:
             returned = self._fn(given)
         definition = self._definition
@@ -129,13 +129,3 @@ def _overlaps(tensor: Tensor) -> bool:
 
 def _leaves(graph: set[Any]) -> list[Tensor]:
     return [node.variable for node in graph if hasattr(node, "variable")]
-
-
-def _graph(results: list[Any]) -> set[Any]:
-    """The autograd nodes behind these results."""
-    waiting, seen = [x.grad_fn for x in results if isinstance(x, Tensor)], set()
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return seen

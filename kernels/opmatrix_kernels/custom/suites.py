@@ -15,10 +15,10 @@ from opmatrix_core.outcomes import Result
 from opmatrix_core.tasks import Offer, Task
 from opmatrix_kernels import targets
 from opmatrix_kernels.backends import Watch
-from opmatrix_kernels.custom.inputs import follow_torch
 from opmatrix_kernels.custom.judging import judge_kernel, undisturbed
 from opmatrix_kernels.custom.kernel import Kernel
 from opmatrix_kernels.definitions import definitions
+from opmatrix_kernels.draws import follow_torch
 
 
 @dataclass(frozen=True)
