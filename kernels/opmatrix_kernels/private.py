@@ -4,6 +4,7 @@ One that has gone stops the work with a clear message. It would otherwise raise 
 pass for the kernel's own error.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -93,6 +94,27 @@ with _needed():
     attrgetter("_sequence_nr")(torch.autograd.graph.Node)
     schema_of(torch.ops.aten.add.Tensor)
     node_class_of(torch.autograd.Function)
+
+
+class TooCostly(Exception):
+    """Under any dispatch mode, autograd takes other formulas. Some are quadratic in the length."""
+
+
+class Mode(TorchDispatchMode):
+    """The base of our dispatch modes."""
+
+    def __init__(self, most_calls: float = math.inf) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls, self.most_calls = 0, most_calls
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # saves importing the compiler, and a wrapper round every call
+
+    def spend(self, calls: int = 1) -> None:
+        self.calls += calls
+        if self.calls > self.most_calls:
+            raise TooCostly
 
 
 def function_of(op: CustomOpDef) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from opmatrix_kernels.devices.errors import Recoverable
 from opmatrix_kernels.numbers.formats import format_of
 from opmatrix_kernels.ops.aten import UNROUNDED, Kind, kinds_of, name_of
 from opmatrix_kernels.ops.traits import Traits
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode
+from opmatrix_kernels.private import Mode, OpOverload
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,10 @@ class Codes:
         return [*map(read, results, self.dtypes), *results[len(self.dtypes) :]]
 
 
-class _NarrowSteps(TorchDispatchMode):
+class _NarrowSteps(Mode):
     """Sees whether any call rounds its result to 16 bits."""
 
     any = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None

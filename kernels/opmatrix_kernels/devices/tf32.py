@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opmatrix_core.formats import FORMATS, Dtype
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode, switch
+from opmatrix_kernels.private import Mode, OpOverload, switch
 
 OLDEST_SM = 80
 _PRECISION: Any = switch("fp32_precision_getter", "fp32_precision_setter")
@@ -58,14 +58,10 @@ def reaches_cudnn(call: Callable[[], object]) -> bool:
     return any("convolution" in name or "_rnn" in name for name in called.names)
 
 
-class _Names(TorchDispatchMode):
+class _Names(Mode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.names: set[str] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None

@@ -12,10 +12,9 @@ from opmatrix_kernels import trees
 from opmatrix_kernels.devices.errors import Recoverable
 from opmatrix_kernels.judge.measurement import Element
 from opmatrix_kernels.ops import aten
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode
+from opmatrix_kernels.private import Mode, OpOverload
 
 _SUSPECTS = 10
-# Under a dispatch mode autograd takes other formulas, and some are quadratic in the length.
 _MOST_CALLS = 2000
 _INNOCENT = {aten.Kind.ALLOCATES, aten.Kind.SEEDED}
 
@@ -43,17 +42,13 @@ def distance(got: float, expected: float) -> float:
     return math.inf if math.isnan(got - expected) else abs(got - expected)
 
 
-class _Mending(TorchDispatchMode):
+class _Mending(Mode):
     """Gives every call of one op its float64 result, rounded once."""
 
     def __init__(self, operator: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._operator, self._calls = operator, 0
+        super().__init__(_MOST_CALLS)
+        self._operator = operator
         self.seen: dict[str, None] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler
 
     def __torch_dispatch__(
         self,
@@ -63,9 +58,7 @@ class _Mending(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        self._calls += 1
-        if self._calls > _MOST_CALLS:
-            raise TimeoutError
+        self.spend()
         if func.is_view or aten.kinds_of(func) & _INNOCENT:
             return func(*args, **kwargs)
         if (name := aten.name_of(func)) != self._operator:

@@ -1,6 +1,5 @@
 """The oracle: the reference in float64, on the same already rounded inputs."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import name_of
 from opmatrix_kernels.ops.traits import Traits
 from opmatrix_kernels.oracle import limits
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode, schema_of
+from opmatrix_kernels.private import Mode, OpOverload, schema_of
 
 # Up to this many elements, the CPU computes an oracle and its allowances sooner than a card can be
 # waited for. Runners take turns on a card, so each of those many waits costs milliseconds.
@@ -31,21 +30,12 @@ _WIDE = {
 _PLAIN = {int, float, bool, type(None)}
 
 
-class TooCostly(Exception):
-    """Under any dispatch mode, autograd takes other formulas. Some are quadratic in the length."""
-
-
-class Precise(TorchDispatchMode):
+class Precise(Mode):
     """Keeps every ATen op in float64, even where the reference says `.float()`."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.calls, self.most_calls = 0, math.inf
+        super().__init__()
         self.widened = False  # it has had to step in
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler
 
     def __torch_dispatch__(
         self,
@@ -55,9 +45,7 @@ class Precise(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        self.calls += 1
-        if self.calls > self.most_calls:
-            raise TooCostly
+        self.spend()
         if not func.is_view and (_narrow(args) or (kwargs and _narrow(kwargs.values()))):
             self.widened = True
             # What is written to must stay the tensor that the caller holds.

@@ -15,7 +15,7 @@ from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops.aten import PRODUCTS, name_of, named
 from opmatrix_kernels.ops.traits import PER_PRODUCT, Traits
 from opmatrix_kernels.oracle import float64
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode
+from opmatrix_kernels.private import Mode, OpOverload
 
 # So many products cost as much as one element. A card multiplies far faster than it reads.
 _PER_PRODUCT = {"cpu": PER_PRODUCT, "cuda": 2048}
@@ -75,15 +75,10 @@ def traced(reference: Callable[..., Any], sample: Sample, device: str | None) ->
     return Trace(steps, outputs, run.traits)
 
 
-class _Meter(TorchDispatchMode):
+class _Meter(Mode):
     def __init__(self, most: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(most)
         self.steps: list[Step] = []
-        self._most = most
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -93,12 +88,18 @@ class _Meter(TorchDispatchMode):
         if made and not func.is_view and (name := name_of(func)) != "_unsafe_view":
             count = made[0].numel()
             elements = sum(x.numel() for x in made) + _hidden(func, args, count)
-            products = count * PRODUCTS[name](*args) if name in PRODUCTS else 0
+            products = _products(name, args, count)
             operands = tuple(x.shape for x in trees.leaves(args) if isinstance(x, Tensor))
             self.steps.append(Step(name, elements, products, operands))
-        if len(self.steps) + len(made) > self._most:
-            raise float64.TooCostly
+        self.calls = len(self.steps)  # views are free, unless one call makes very many
+        self.spend(len(made))
         return result
+
+
+def _products(name: str, args: tuple[Any, ...], results: int) -> int:
+    if name == "convolution" and args[6]:  # transposed, so most results have few of their terms
+        return int(args[0].numel() * math.prod(args[1].shape[1:]))
+    return results * PRODUCTS[name](*args) if name in PRODUCTS else 0
 
 
 def _hidden(func: OpOverload, args: tuple[Any, ...], results: int) -> int:

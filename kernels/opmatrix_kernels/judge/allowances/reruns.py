@@ -22,6 +22,7 @@ from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.ops.traits import Traits
 from opmatrix_kernels.oracle import float64
 from opmatrix_kernels.oracle.float64 import Values
+from opmatrix_kernels.private import TooCostly
 
 
 @dataclass
@@ -146,5 +147,5 @@ class Reruns:
             values = float64.evaluate(fn, inputs, upstream, mode, dtype, stepwise, narrows)
             self.opened = isinstance(mode, Stepwise) and mode.opened
             return values
-        self._stepwise &= not isinstance(attempt.error, float64.TooCostly)
+        self._stepwise &= not isinstance(attempt.error, TooCostly)
         return None
