@@ -1,29 +1,39 @@
-"""The generated parts of docs/cli.md, docs/http.md and docs/faults.md. To update them:
+"""The manual's generated pages, and the shipped answers that it shows. To update them:
 
 python -m tests.references
 """
 
 import inspect
+import re
+import shlex
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
+from click.testing import CliRunner
 
 from opmatrix.cli import main
 from opmatrix.options import as_json, policy, selectors, together
-from opmatrix_core import current
+from opmatrix_core import current, workloads
+from opmatrix_core.allowances import REASONS
 from opmatrix_core.answers import in_order
+from opmatrix_core.families import DESCRIPTIONS
 from opmatrix_core.faults import group
+from opmatrix_core.formats import BLOCKS, FORMATS
 from opmatrix_core.nouns import Evidence
+from opmatrix_core.policy import POLICIES
 from opmatrix_core.settings import Settings
 from opmatrix_core.spelling import DEFAULT_BACKEND
+from opmatrix_kernels.cases import families
+from opmatrix_kernels.judge.allowances import ALLOWANCES
 from opmatrix_service.app import API, create_app
 from opmatrix_service.db.store import Store
 from opmatrix_service.results.archive import Archive
 
 DOCS = Path(__file__).parents[1] / "docs"
+MANUAL = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 SHIPPED = DOCS.parent / "service" / "opmatrix_service" / "shipped"
 MARK = "<!-- The rest is written by `python -m tests.references`. -->\n"
 SELECTORS = ["op", "dtype", "direction", "arch", "cuda", "backend", "backend_version", "target"]
@@ -141,7 +151,54 @@ def faults():
     return parts
 
 
-PAGES = {"cli.md": commands, "http.md": routes, "faults.md": faults}
+def tables():
+    def family(name):
+        inputs, _, fault = DESCRIPTIONS[name].partition(": ")
+        depth = families.at("exhaustive")[name].DEPTH
+        return [f"`{name}`", depth, inputs, fault[:1].upper() + fault[1:]]
+
+    def number_format(row):
+        infinities = "yes" if row.infinities else "no"
+        return [f"`{row.name}`", str(row.bits), f"{row.tiny:.3g}", f"{row.largest:.5g}", infinities]
+
+    return [
+        "## Families",
+        table(
+            ["Family", "From depth", "Its inputs", "The fault that it exposes"],
+            map(family, sorted(DESCRIPTIONS)),
+        ),
+        "## Allowances",
+        table(
+            ["Allowance", "Reason", "Kept with `allowances=False`"],
+            ([f"`{x.name}`", REASONS[x.name], "no" if x.narrow else "yes"] for x in ALLOWANCES),
+        ),
+        "## Policies",
+        table(
+            ["Policy", "Excess allowed", "Drift allowed (ULP)"],
+            ([f"`{x.name}`", f"{x.margin:g}", f"{x.drift:g}"] for x in POLICIES.values()),
+        ),
+        "## Formats",
+        table(
+            ["Format", "Significant bits", "Smallest normal number", "Largest", "Has infinity"],
+            map(number_format, FORMATS.values()),
+        ),
+        "## Block formats",
+        table(
+            ["Format", "Elements", "Elements in a block", "Scale"],
+            (
+                [f"`{x.name}`", f"`{x.element.name}`", str(x.size), f"`{x.scale.name}`"]
+                for x in BLOCKS.values()
+            ),
+        ),
+        "## Workloads",
+        table(
+            ["Workload", "Distinct calls"],
+            ([f"`{name}`", str(len(x.calls))] for name, x in workloads.shipped().items()),
+        ),
+    ]
+
+
+PAGES = {"cli.md": commands, "http.md": routes, "faults.md": faults, "tables.md": tables}
 
 
 def written(name):
@@ -149,6 +206,28 @@ def written(name):
     return head + MARK + "\n" + "\n\n".join(PAGES[name]()) + "\n"
 
 
+def first_words(text):
+    return [line.split()[0] for line in text.splitlines() if line.strip()]
+
+
+def answered(text):
+    """With today's answer to each question in it. A block picks its lines by their first words."""
+
+    def answer(block):
+        command, wanted = block[1], first_words(block[2])
+        with TemporaryDirectory() as home:
+            only_shipped = {"OPMATRIX_HOME": home, "OPMATRIX_SHIPPED": None, "OPMATRIX_URL": None}
+            said = CliRunner().invoke(main, shlex.split(command), env=only_shipped).output
+        lines = [x for x in said.splitlines() if set(first_words(x)) & set(wanted)]
+        shown = "\n".join(lines)
+        assert first_words(shown) == wanted, f"opmatrix {command} now prints:\n{said}"
+        return f"```console\n$ opmatrix {command}\n{shown}\n```"
+
+    return re.sub(r"```console\n\$ opmatrix ((?:ask|matrix|gate) .*)\n((?s:.*?))```", answer, text)
+
+
 if __name__ == "__main__":
     for page in PAGES:
         (DOCS / page).write_text(written(page))
+    for path in MANUAL:
+        path.write_text(answered(path.read_text()))

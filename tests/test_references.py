@@ -17,6 +17,11 @@ def test_the_reference_names_every_real_command_option_route_and_field_and_no_ot
     assert names(current) == names(references.written(page)), "run: python -m tests.references"
 
 
+def test_the_tables_are_those_of_the_code():
+    page = (references.DOCS / "tables.md").read_text()
+    assert page == references.written("tables.md"), "run: python -m tests.references"
+
+
 def test_every_setting_is_in_the_reference():
     page = (references.DOCS / "cli.md").read_text()
     assert [n for n in Settings.__dataclass_fields__ if f"`OPMATRIX_{n.upper()}`" not in page] == []

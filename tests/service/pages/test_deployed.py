@@ -20,7 +20,7 @@ from tests.worker.processes import Processes
 
 NAME = "dashboard.localhost"  # which a browser takes for loopback without asking anyone
 
-# The `location` is the one in docs/dashboard.md.
+# The `location` is the one in docs/operations.md.
 CONFIGURATION = """
 daemon off; master_process off; pid pid; events {}
 http {
