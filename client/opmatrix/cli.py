@@ -41,7 +41,10 @@ class Discovered(click.Group):
         raise click.UsageError(f'No command is called "{cmd_name}".{hint}', ctx)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        atexit.register(gc.freeze)  # a last search for cycles takes a seventh of a short command
+        # Imports make many objects and little garbage. Searching them for reference cycles, on
+        # the way and again at the exit, would take a fifth of a short command.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
         try:
             return super().__call__(*arguments, **options)
         except Exception as error:

@@ -34,6 +34,9 @@ class State(IntEnum):
         return self <= State.FAILED
 
 
+_STATE_OF = [State(min(number, State.GONE)) for number in range(_STATES)]
+
+
 class Figures(NamedTuple):
     state: State
     inputs: int = 0  # a `tag`, or 0. Another release of a library may give a case other inputs.
@@ -63,12 +66,16 @@ def pack(cases: Iterable[tuple[Case, Figures]]) -> str:
 def unpack(text: str) -> dict[int, Figures]:
     """By `key`. Of a case that is there twice, the worse."""
     found: dict[int, Figures] = {}
-    for name, both, *errors in _RECORD.iter_unpack(base64.b64decode(text)):
-        inputs, state = divmod(both, _STATES)
+    for name, both, absolute, ulp, inexact in _RECORD.iter_unpack(base64.b64decode(text)):
+        state = _STATE_OF[both % _STATES]
         if name not in found or state < found[name].state:
-            sizes = (2 ** min(error, 1000) for error in errors)
-            found[name] = Figures(State(min(state, State.GONE)), inputs, *sizes)
+            sizes = _power(absolute), _power(ulp), _power(inexact)
+            found[name] = Figures(state, both // _STATES, *sizes)
     return found
+
+
+def _power(logarithm: float) -> float:
+    return 2.0 ** (1000 if logarithm > 1000 else logarithm)
 
 
 def _logarithm(value: float) -> float:

@@ -95,6 +95,8 @@ def growth(before: Run, after: Run) -> tuple[float, float, float]:
 
     ULPs alone soar wherever a result cancels to almost zero, so the absolute error must grow too.
     """
+    if before.outcome.figures == after.outcome.figures != "":  # as between most builds
+        return 1, 0, 0
     grown = [
         (min(now.ulp / max(was.ulp, 0.5), now.abs_error / was.abs_error), was.ulp, now.ulp)
         for was, now in _pairs(before, after)

@@ -58,7 +58,6 @@ def serve(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         gc.freeze()  # or each full collection would walk every module again
-        gc.set_threshold(50_000)  # and a delivery's objects, which die young, many times over
         log.info("listening", extra={"facts": {"url": url}})
         server.run([listener])
 

@@ -1,11 +1,13 @@
-"""The export file: a zip with a manifest, and each op's results as JSON lines of their own.
+"""The export file: a zip with a manifest, and results as JSON lines.
 
+Results are sorted by op and split among small members, so that one op can be read without the rest.
 The zip's comment, and so the file's last bytes, is the SHA-256 of all that precedes it.
 """
 
 import hashlib
 import io
 import json
+import lzma
 import os
 import zipfile
 import zlib
@@ -13,9 +15,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import chain, islice
 from typing import IO, NamedTuple, cast
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from opmatrix_core.cells import Cell
 from opmatrix_core.errors import OpmatrixError, TooLarge
@@ -23,19 +27,25 @@ from opmatrix_core.nouns import Model, Target
 from opmatrix_service.results.encoding import as_text
 
 FORMAT = "opmatrix-export"
-VERSION = 2
+VERSION = 3
 
 MIB = 2**20
 MAX_FILE = 256 * MIB
 MAX_UNPACKED = 4096 * MIB
 MAX_ITEM = 32 * MIB  # one result, or the manifest
 _BUFFER = 128 * MIB  # results held back so that an op's lie together
+_PART = MIB // 2  # a larger member packs better, and takes longer to read for one op
+_PACKINGS = (zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA)
 
 _MANIFEST = "manifest.json"
 _IDS = "ids.json"
 _ID_DIGITS = 10
 _SEAL = b"opmatrix sha256:"
 _SEAL_SIZE = len(_SEAL) + 64
+_UNREADABLE = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(EOFError, KeyError, RuntimeError, ValueError),
+)
 
 
 class Manifest(Model):
@@ -57,12 +67,17 @@ class Written(NamedTuple):
     text: str
 
 
-def write(file: IO[bytes], results: Iterable[Cell | Written]) -> Manifest:
-    """`file` must be empty, seekable and open for reading too."""
+def write(
+    file: IO[bytes], results: Iterable[Cell | Written], packing: int = zipfile.ZIP_DEFLATED
+) -> Manifest:
+    """`file` must be empty, seekable and open for reading too.
+
+    With `zipfile.ZIP_LZMA` as its `packing` it is much smaller, and much slower to write.
+    """
     targets: set[Target] = set()
     backends: dict[str, set[str]] = defaultdict(set)
     ids: dict[str, list[str]] = defaultdict(list)
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle:
+    with zipfile.ZipFile(file, "w", packing) as bundle:
         parts = _Parts(bundle, file)
         for each in results:
             targets.add(each.target)
@@ -114,29 +129,29 @@ class Archive:
             self._bundle = zipfile.ZipFile(file)
             members = self._bundle.infolist()
             _check_size(0, sum(member.file_size for member in members))
-            if any(member.compress_type != zipfile.ZIP_DEFLATED for member in members):
+            if any(member.compress_type not in _PACKINGS for member in members):
                 raise _damaged("it is packed in another way than exports are")
             text = self._whole(_MANIFEST)
             _check_version(_Header.model_validate_json(text))
             self.manifest = Manifest.model_validate_json(text)
+        self.name = self._bundle.filename or ""
+        self.seal = self._bundle.comment.decode("ascii", "replace")  # it identifies the contents
+        self._last: tuple[str, list[bytes]] = "", []  # the member that `cells` read last
 
-    def cells(self, op: str) -> Iterator[Cell]:
+    def cells(self, op: str) -> list[Cell]:
+        quoted = to_json(op)  # a line without it need not be parsed
         with _refusing():
-            for name in dict.fromkeys(self.manifest.parts.get(op, [])):
-                # A member's own `readline` goes 512 bytes at a time.
-                with io.BufferedReader(cast(io.RawIOBase, self._bundle.open(name))) as part:
-                    while line := part.readline(MAX_ITEM):
-                        cell = Cell.model_validate_json(line)
-                        if cell.op != op:
-                            raise _damaged(f"{name} holds a result for another op")
-                        yield cell
+            names = dict.fromkeys(self.manifest.parts.get(op, []))
+            lines = (line for name in names for line in self._remembered(name) if quoted in line)
+            return [cell for cell in map(Cell.model_validate_json, lines) if cell.op == op]
 
     def __iter__(self) -> Iterator[Cell]:
         count = 0
-        for op in self.manifest.parts:
-            for cell in self.cells(op):
-                count += 1
-                yield cell
+        with _refusing():
+            for name in dict.fromkeys(chain.from_iterable(self.manifest.parts.values())):
+                for line in self._lines(name):
+                    count += 1
+                    yield Cell.model_validate_json(line)
         if count != self.manifest.results:
             raise _damaged(f"it holds {count} results and should hold {self.manifest.results}")
 
@@ -146,9 +161,24 @@ class Archive:
             ids = json.loads(self._whole(_IDS))
         return [op for op in ids if any(one.startswith(start[:_ID_DIGITS]) for one in ids[op])]
 
+    def _remembered(self, name: str) -> list[bytes]:
+        """Ops are mostly asked for in order, and neighbours share a member."""
+        if (last := self._last)[0] != name:
+            self._last = last = name, list(self._lines(name))
+        return last[1]
+
     def _whole(self, name: str) -> bytes:
-        with self._bundle.open(name) as member:
-            return member.read(MAX_ITEM)
+        with self._open(name) as member:
+            return b"".join(islice(iter(member.read1, b""), MAX_ITEM // io.DEFAULT_BUFFER_SIZE))
+
+    def _lines(self, name: str) -> Iterator[bytes]:
+        with self._open(name) as member:
+            while line := member.readline(MAX_ITEM):
+                yield line
+
+    def _open(self, name: str) -> io.BufferedReader:
+        """A member's own `readline` is slow, and its `read` of LZMA has no bound on memory."""
+        return io.BufferedReader(cast(io.RawIOBase, self._bundle.open(name)))
 
 
 class _Header(Model):
@@ -159,7 +189,7 @@ class _Header(Model):
 
 
 class _Parts:
-    """Gathers results by op, and writes a member for each op whenever it holds too many."""
+    """Gathers results by op, and writes them out whenever it holds too many."""
 
     def __init__(self, bundle: zipfile.ZipFile, file: IO[bytes]) -> None:
         self.names: dict[str, list[str]] = defaultdict(list)
@@ -177,11 +207,14 @@ class _Parts:
             self.flush()
 
     def flush(self) -> None:
-        for op, lines in sorted(self._lines.items()):
-            # Numbered, since an op's name need not be fit for a file.
+        part = bytearray()
+        for number, (op, lines) in enumerate(sorted(self._lines.items()), 1):
             name = f"results/{len(self._bundle.filelist)}.jsonl"
-            self._bundle.writestr(name, b"".join(lines))
             self.names[op].append(name)
+            part += b"".join(lines)
+            if len(part) >= _PART or number == len(self._lines):
+                self._bundle.writestr(name, part)
+                part.clear()
         self._unpacked += self._held
         self._lines.clear()
         self._held = 0
@@ -226,7 +259,7 @@ def _refusing() -> Iterator[None]:
     except ValidationError as error:
         first = error.errors()[0]
         raise _damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as error:
+    except _UNREADABLE as error:
         raise _damaged(str(error)) from error
 
 

@@ -38,9 +38,10 @@ def _programs(cell: Cell) -> dict[str, Program]:
 
 def _with(cell: Cell, programs: Mapping[str, Program]) -> Cell:
     def changed(outcome: Outcome) -> Outcome:
-        program = {"program": programs.get(outcome.family)}
-        witness = outcome.witness and outcome.witness.model_copy(update=program)
-        stopped = programs.get(_STOPPED + outcome.family)
+        program, stopped = programs.get(outcome.family), programs.get(_STOPPED + outcome.family)
+        if not (outcome.witness or outcome.stopped_program or stopped):
+            return outcome
+        witness = outcome.witness and outcome.witness.model_copy(update={"program": program})
         return outcome.model_copy(update={"witness": witness, "stopped_program": stopped})
 
     return cell.model_copy(update={"outcomes": [changed(outcome) for outcome in cell.outcomes]})

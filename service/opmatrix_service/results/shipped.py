@@ -1,24 +1,30 @@
 """Results that come with the package: the exports in its `shipped` folder.
 
 They never enter a store, so they cannot count in anyone's triage, history or baselines.
+Judging them all takes seconds, so beside each export lie its marks under the default policy.
+`benchmarks/ship.py` writes both.
 """
 
+import gzip
+import json
 import os
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
-from opmatrix_core import current
-from opmatrix_core.answers import Brief, brief
+from opmatrix_core import current, judges
+from opmatrix_core.answers import Brief, Mark, brief
 from opmatrix_core.cells import Cell
-from opmatrix_core.nouns import Target
-from opmatrix_core.policy import Policy
+from opmatrix_core.nouns import Dtype, Target
+from opmatrix_core.policy import DEFAULT, Policy
 from opmatrix_service.results.archive import Archive
 from opmatrix_service.results.encoding import without_programs
 
 Archives = tuple[Archive, ...]
 
 FOLDER = Path(__file__).parents[1] / "shipped"
+MARKS = ".marks.gz"
 
 
 def holding(wanted: Callable[[Target], bool]) -> Archives:
@@ -34,8 +40,17 @@ def cells(op: str, archives: Archives) -> list[Cell]:
 
 @cache
 def briefs(op: str, archives: Archives, policy: Policy) -> list[Brief]:
-    """The same in brief. All are kept, so only a dashboard's first page opens the files."""
-    return [brief(cell, policy) for cell in cells(op, archives)]
+    """The same in brief."""
+    kept = {archive: _kept_marks(archive) for archive in archives} if policy == DEFAULT else {}
+    if not (kept and all(kept.values())):
+        return [brief(cell, policy) for cell in cells(op, archives)]
+    return [_restored(op, one, *row) for one, rows in kept.items() for row in rows.get(op, [])]
+
+
+def marks(archive: Archive) -> dict[str, Any]:
+    """What the file beside an export should hold. The seal says which export it is for."""
+    ops = archive.manifest.parts
+    return {archive.seal: {op: [_row(archive, c) for c in cells(op, (archive,))] for op in ops}}
 
 
 def with_id(start: str) -> list[Cell]:
@@ -52,6 +67,25 @@ def ops(backend: str = "") -> list[str]:
 
 def targets() -> list[Target]:
     return list(dict.fromkeys(t for archive in _archives() for t in archive.manifest.targets))
+
+
+def _row(archive: Archive, cell: Cell) -> list[Any]:
+    """Whether its judge is old is left open, since that changes with any edit of the judge."""
+    mark = brief(cell, DEFAULT).mark.model_dump(mode="json", exclude={"old_judge"})
+    return [cell.dtype, archive.manifest.targets.index(cell.target), cell.provenance.judge, mark]
+
+
+def _restored(
+    op: str, archive: Archive, dtype: Dtype, target: int, judge: str, fields: dict[str, Any]
+) -> Brief:
+    mark = Mark(**fields, old_judge=judges.is_old(judge))
+    return Brief(op, dtype, mark.direction, archive.manifest.targets[target], mark)
+
+
+@cache
+def _kept_marks(archive: Archive) -> Any:
+    file = Path(archive.name).with_suffix(MARKS)
+    return file.exists() and json.loads(gzip.decompress(file.read_bytes())).get(archive.seal)
 
 
 def _runs(op: str, archives: Archives) -> Iterable[Cell]:

@@ -114,6 +114,7 @@ def test_any_changed_or_missing_byte_refuses_the_file(sqlite_store):
 @pytest.mark.parametrize("content", [b'{"op": "mul"}\n', b"", b"\xff"])
 def test_a_bad_last_result_leaves_none_of_the_earlier_ones(store, monkeypatch, content):
     monkeypatch.setattr(ingest, "BATCH", 1)
+    monkeypatch.setattr(archive, "_PART", 1)
     file = packed(cell(), cell(), cell(op="mul"))
     file = rewritten(file, lambda members: members.update({"results/1.jsonl": content}))
     with pytest.raises(OpmatrixError, match="damaged"):
@@ -144,6 +145,28 @@ def test_an_export_larger_than_its_buffer_loses_nothing(monkeypatch):
     opened = archive.Archive(packed(*results))
     assert len(opened.manifest.parts["add"]) > 1
     assert list(opened.cells("add")) == results[::2]
+
+
+@pytest.mark.parametrize("packing", [zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+def test_ops_that_share_a_member_are_read_apart(packing):
+    # The second result holds the first one's name too, as its job.
+    results = [cell(op="add"), cell(op="addmm", job="add"), cell(op='ö"\\')]
+    archive.write(file := io.BytesIO(), results, packing)
+    opened = archive.Archive(file)
+    assert len({name for names in opened.manifest.parts.values() for name in names}) == 1
+    assert [opened.cells(one.op) for one in results] == [[one] for one in results]
+    assert list(opened) == results
+
+
+def test_a_version_2_export_still_opens(sqlite_store):
+    """The file holds real results, and must never be written again."""
+    with VERSION_1.with_name("version-2.opmatrix").open("rb") as file:
+        assert transfers.import_(sqlite_store, file).new == 4
+    results = {(c.op, c.direction): c for c in stored(sqlite_store)}
+    assert results["index_select", "forward"].judge().verdict == "valid"
+    backward = results["index_select", "backward"]
+    assert backward.judge().verdict == "limited"
+    assert any(o.witness and o.witness.program and o.figures for o in backward.outcomes)
 
 
 def test_a_version_1_export_still_opens(sqlite_store):
