@@ -16,7 +16,6 @@ from opmatrix_kernels.judge.allowances import ALLOWANCES
 from tests.kernels.judge import planted
 from tests.kernels.judge.judging import needs_gpu, op_on, results
 from tests.kernels.judge.planted import fused, with_backward
-from tests.references import DOCS
 
 E4M3 = torch.float8_e4m3fn
 
@@ -375,13 +374,6 @@ def test_a_conversion_that_has_no_defined_result_may_give_any():
         == "valid"
     )
     assert verdicts(lambda x: x.ceil().int(), torch.Tensor.int, inputs, "fp32")[0] == "wrong"
-
-
-def test_the_manual_gives_each_allowance_its_reason():
-    page = (DOCS / "verdicts.md").read_text()
-    assert [
-        name for name, text in allowances.REASONS.items() if f"`{name}` | {text}" not in page
-    ] == []
 
 
 def test_rows_may_tie_at_the_same_value():

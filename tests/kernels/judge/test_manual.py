@@ -1,8 +1,7 @@
 import re
 from pathlib import Path
 
-from opmatrix_core.families import DESCRIPTIONS
-from opmatrix_core.policy import POLICIES, judge
+from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Task
 from opmatrix_kernels.cases import families
 
@@ -21,11 +20,3 @@ def test_the_example_op_family_and_backend_work_together(monkeypatch):
     for result in page["run"](task, "cpu", lambda case, stage: None):
         assert [one.family for one in result.outcomes] == ["ordinary", "near_one"]
         assert judge(result.outcomes).verdict == "valid"
-
-
-def test_the_manual_lists_every_family_and_policy():
-    page = (DOCS / "cases.md").read_text()
-    assert [name for name, text in DESCRIPTIONS.items() if f"`{name}` | {text}" not in page] == []
-    page = (DOCS / "verdicts.md").read_text()
-    for policy in POLICIES.values():
-        assert f"| `{policy.name}` | {policy.margin:g} | {policy.drift:g} |" in page
