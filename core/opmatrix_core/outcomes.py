@@ -10,6 +10,8 @@ from opmatrix_core.programs import Program
 
 # The family of an op's own samples. A failure here is `wrong`; in any other, `limited`.
 ORDINARY = "ordinary"
+# Stands for a family while a reproducer is being recorded. A crash there costs no verdict.
+RECORDING = "recording"
 MOST_FAILING = 6  # cases of one family that later runs try again
 
 

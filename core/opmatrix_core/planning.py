@@ -9,14 +9,15 @@ from opmatrix_core.nouns import Depth, Evidence, Target
 T = TypeVar("T")
 
 # Seconds for a task that nobody has timed.
-GUESS: dict[Depth, float] = {"quick": 0.1, "standard": 1.5, "exhaustive": 5}
+GUESS: dict[Depth, float] = {"quick": 0.03, "standard": 1.5, "exhaustive": 5}
 COMPILE_GUESS = 0.05
-# Kinds of op that take several times as long, for their many samples, their many kernels, or
-# kernels that compile at first use. Started last, one would keep a first sweep waiting.
-SLOW = re.compile(
-    r"attention|conv|pool|interpolate|sample|linear|mm$|matmul|margin|polygamma|prod$|^optim"
-)
-SLOW_FACTOR = 4
+# Some kinds of op take this many times as long. They have many samples or kernels, or kernels that
+# compile at first use. If one of them started last, a first sweep would have to wait for it.
+SLOW = {
+    32: r"attention|attn|grid_sampl",
+    12: r"conv\w*[23]d|bicubic|polygamma|matmul$|max_pool|nll_loss|cross_entropy|prod$|logspace",
+    4: r"conv|pool|interpolate|sample|linear|mm$|loss|norm\b|var|std|unique|dist$|^masked\.|^optim",
+}
 # A runner looks at the queue between shards, so this bounds how long an urgent job waits.
 SHARD_SECONDS = 2.0
 SHARD_TASKS = 25
@@ -34,7 +35,7 @@ def default_priority(ops: int) -> int:
 def guess(target: Target, op: str, depth: Depth) -> float:
     if target.evidence is Evidence.COMPILED:
         return COMPILE_GUESS
-    return GUESS[depth] * (SLOW_FACTOR if SLOW.search(op) else 1)
+    return GUESS[depth] * next((factor for factor, kind in SLOW.items() if re.search(kind, op)), 1)
 
 
 def pack(costs: Mapping[T, float], slots: int) -> list[list[T]]:

@@ -64,6 +64,11 @@ def test_crash_is_reproduced_in_a_fresh_process_and_costs_one_case(supervise, sc
     assert verdicts(supervisor, "fine0") == ["valid", "valid"]
 
 
+def test_crash_while_recording_a_reproducer_costs_one_more_run(supervise, script):
+    assert verdicts(supervise(), "unrecordable") == ["valid", "valid"]
+    assert len(script.starts()) == 2
+
+
 @pytest.mark.parametrize(("exclusive", "most_at_once"), [(False, 2), (True, 1)])
 def test_on_a_card_only_the_repeat_blocks_and_its_successor_starts_beside_it(
     supervise, script, monkeypatch, exclusive, most_at_once

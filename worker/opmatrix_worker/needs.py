@@ -16,7 +16,7 @@ from opmatrix_worker import sizing
 from opmatrix_worker.devices import CPU, Device
 
 # Runners are forked side by side on cores of their own, so one more pays for this little work.
-WORTH_SECONDS = 0.5
+WORTH_SECONDS = 0.15
 
 
 def spelt(request: JobRequest) -> JobRequest:

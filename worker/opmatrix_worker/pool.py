@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -31,6 +32,9 @@ class Pool:
         self.checked = False  # the device has passed its known answers since this was last cleared
         self._name, self._on_trouble = launch.device.name, on_trouble
         self._supervisors = [Supervisor(launch, self._passed) for _ in range(launch.runners)]
+        self._checking = threading.Lock()
+        self._unchanged_at = 0.0  # when the last check of the build began
+        self._checked_job = ""
         self._failures = [0] * launch.runners
         # The first idle runner is always lent, so small jobs find their kernels loaded.
         self._idle: PriorityQueue[int] = PriorityQueue()
@@ -50,10 +54,26 @@ class Pool:
             self._take_back(slot)
 
     def check_build(self) -> None:
-        """Raises Outdated if any code that the probe loaded has changed on disk since."""
-        if builds.changed(self.probe.result().watched):
-            self._on_trouble(outdated := Outdated())
-            raise outdated
+        """Raises Outdated if any code that the probe loaded has changed on disk since.
+
+        It looks at thousands of files, so callers that wait together share the next look.
+        """
+        asked = time.monotonic()
+        with self._checking:
+            began = time.monotonic()
+            if self._unchanged_at > asked:
+                return
+            if not builds.changed(self.probe.result().watched):
+                self._unchanged_at = began
+                return
+        self._on_trouble(outdated := Outdated())
+        raise outdated
+
+    def check_build_for(self, job: str) -> None:
+        """A new job may be meant for new code. After that, the check of each delivery will do."""
+        if job != self._checked_job:
+            self.check_build()
+            self._checked_job = job
 
     def halt(self) -> None:
         self.halted.set()

@@ -47,7 +47,7 @@ class Shard:
         return self.gone.is_set() or self._pool.halted.is_set()
 
     def _run_tasks(self, supervisor: Supervisor) -> None:
-        self._pool.check_build()  # it may have changed since the last heartbeat
+        self._pool.check_build_for(self._lease.job)
         delivered = time.monotonic()
         for task in self._lease.tasks:
             if self._unwanted():

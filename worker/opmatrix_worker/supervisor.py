@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from opmatrix_core.nouns import DIRECTIONS, Direction
-from opmatrix_core.outcomes import ORDINARY, Case, Outcome, Result
+from opmatrix_core.outcomes import ORDINARY, RECORDING, Case, Outcome, Result
 from opmatrix_core.tasks import Casualty, Task
 from opmatrix_worker.messages import Launch, Ready, Reply, Role
 from opmatrix_worker.process import RunnerDied, RunnerProcess, Unwanted
@@ -113,8 +113,11 @@ class Supervisor:
             case, stage = death.place or (None, "oracle")
             name = self._launch.device.name
             log.warning("A runner on %s died in %s (%s): %s", name, task.op, case, death)
-            again = self._alone(task, case, unwanted) if case and not death.killed else None
-            if not again and case not in pardoned and len(pardoned) < MOST_CASUALTIES:
+            blamed = None if death.killed else case
+            # No verdict rests on a recording, so it is not worth running the task again to be sure.
+            sure = blamed and blamed.family == RECORDING
+            again = self._alone(task, blamed, unwanted) if blamed and not sure else None
+            if not (sure or again) and case not in pardoned and len(pardoned) < MOST_CASUALTIES:
                 pardoned[case] = death
                 continue
             pardoned.pop(case, None)

@@ -110,7 +110,11 @@ class Worker:
     def _lease(self) -> Lease | None:
         if self._closing.is_set() or not self._known:
             return None
-        self._pool.check_build()
+        # Granting a lease may reuse results, and those must be of the build that is installed.
+        if self._job:
+            self._pool.check_build_for(self._job)
+        else:
+            self._pool.check_build()
         try:
             return self._service.lease(self._registration.id, self._job)
         except (Unavailable, NotFound):

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from opmatrix_core.nouns import DIRECTIONS, Target
-from opmatrix_core.outcomes import ORDINARY, Case, Outcome, Result
+from opmatrix_core.outcomes import ORDINARY, RECORDING, Case, Outcome, Result
 from opmatrix_core.tasks import Offer
 from opmatrix_kernels.backends import DeviceFault
 
@@ -98,6 +98,7 @@ ACTS = {
     "forgetful": lambda watch: None,
     "crowded": lambda watch: None,
     "huge": lambda watch: None,
+    "unrecordable": lambda watch: None,
 }
 
 
@@ -137,6 +138,9 @@ def run(task, device, watch):
             ACTS[task.op](watch)
             if task.op == "crowded" and not task.only:
                 segfault(watch)
+    if task.op == "unrecordable" and not casualties:
+        watch(Case(family=RECORDING, variant="1"), "oracle")
+        segfault(watch)
     directions = DIRECTIONS[:1] if task.op == "forgetful" else DIRECTIONS
     return [result(task, direction, len(cases)) for direction in directions]
 
