@@ -79,10 +79,14 @@ def preload(name: str, device: str) -> None:
     if name != DEFAULT_BACKEND:
         return
     importlib.import_module("opmatrix_kernels.examine")
-    importlib.import_module("opmatrix_kernels.ops.claims").places()
-    if device == "cpu":
-        load(name)
-        return
+    with importlib.import_module("opmatrix_kernels.ops.claims").places_read_meanwhile():
+        if device == "cpu":
+            load(name)
+        else:
+            _import_before_opinfo()
+
+
+def _import_before_opinfo() -> None:
     from unittest.mock import patch
 
     # Asked whether there is a card, torch would start CUDA to find out.

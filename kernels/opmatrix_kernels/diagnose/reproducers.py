@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opmatrix_core import program_text
 from opmatrix_core.nouns import Direction
-from opmatrix_core.outcomes import ORDINARY, Case, Outcome
+from opmatrix_core.outcomes import ORDINARY, RECORDING, Case, Outcome
 from opmatrix_core.programs import Program, TensorData, View
 from opmatrix_core.repro import allowed_error
 from opmatrix_core.tasks import Task
@@ -93,7 +93,7 @@ def _may_record(maker: CaseMaker, measured: MeasuredCase) -> bool:
     # Of another library or a user's kernel, the recorder would see a copy or nothing at all.
     home = getattr(getattr(op.fn, "func", op.fn), "__module__", None) or ""
     plain = op.fn is op.reference or home.startswith(f"{ops.__name__}.")
-    own = Case(family="recording", variant=str(case), seed=case.seed)
+    own = Case(family=RECORDING, variant=str(case), seed=case.seed)
     if not plain or case.family == "huge" or own in maker.lethal:
         return False
     maker.watch(own, "oracle")

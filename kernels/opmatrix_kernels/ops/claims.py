@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import unittest
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from opmatrix_kernels.private import OpInfo
 
 Test = Callable[..., None]
+
+_places: dict[str, source.Places] = {}
 
 
 class _TestCase(unittest.TestCase):
@@ -63,10 +66,29 @@ def claim(info: OpInfo, device: str, dtype: torch.dtype, direction: Direction) -
     return _placed(found, info, device, str(dtype).removeprefix("torch."), direction)
 
 
-@cache
 def places() -> dict[str, source.Places]:
     """Where each op's entry is, in the installed table."""
-    return source.places(Path(torch.__file__).parent)
+    if not _places:
+        _places.update(source.places(Path(torch.__file__).parent))
+    return _places
+
+
+@contextmanager
+def places_read_meanwhile() -> Iterator[None]:
+    """Parsing the table takes half a second, which another core can spend during the block."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+
+    def read() -> None:
+        ours.close()  # so that it cannot wait for a parent that has died
+        theirs.send(places())
+
+    helper = multiprocessing.get_context("fork").Process(target=read)
+    with ours:
+        with theirs:
+            helper.start()
+        yield
+        _places.update(ours.recv())
+    helper.join()
 
 
 def _placed(found: Claim, info: OpInfo, device: str, dtype: str, direction: Direction) -> Claim:
