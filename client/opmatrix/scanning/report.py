@@ -229,8 +229,10 @@ class ScanReport(Shown):
         elif self.verdict is Verdict.UNTESTED:
             dtypes = "" if self.watch else f" in {' or '.join(self.dtypes)}"
             yield self.verdict, f"No call ran{dtypes}{where}. Cast the model, or use autocast."
+        elif found:
+            yield self.verdict, f"Unsafe: {found}{where}"
         else:
-            yield self.verdict, f"Unsafe: {found or 'nothing'}{where}"
+            yield self.verdict, f"No hazard{'' if self.watch else ' and no faulty kernel'}{where}"
         if self.watch and self.calls:
             yield "", f"Watched {self.calls:,} calls in {steps} for hazards, and judged no kernel."
         elif self.calls:

@@ -71,7 +71,10 @@ class Aten(Routine):
         self.composite = composite(func) if self.builtin and not self.idle else None
         self.ends_scaled_step = self.name == "_amp_update_scale"
         self.allocates = Kind.ALLOCATES in self.kinds
+        self.has_two_gradients = self.name in ("prod", "cumprod")  # see `gradients`
+        # Even a watch, which lets most calls pass quickly, must look at these as they happen.
         self.unusual = any((self.allocates, self.collective, self.composite, self.ends_scaled_step))
+        self.unusual |= self.has_two_gradients
         self.moves = not self.kinds.isdisjoint(EXACT)
         # Finite operands give finite results, unless it casts them to a smaller range.
         self.tame = not self.kinds.isdisjoint(UNROUNDED | {Kind.TAME})

@@ -22,8 +22,8 @@ from opmatrix_core.nouns import Dtype
 from opmatrix_kernels import private, trees
 from opmatrix_kernels.cases.recorder import Recorder
 from opmatrix_kernels.op import Sample
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode
-from opmatrix_kernels.scan import foreign, sampling
+from opmatrix_kernels.private import OpOverload
+from opmatrix_kernels.scan import foreign, gradients, sampling
 from opmatrix_kernels.scan.aten import Aten, Routine, aten
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.comparison import Comparison
@@ -61,15 +61,14 @@ class Options:
     record: bool
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(private.Mode):
     supports_higher_order_operators = True
 
     def __init__(self, options: Options) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.options = options
         self.step = 1
         self.last_step = 0  # the last that ran a module or a backward pass while the scan was on
-        self.calls = 0
         self.rank: int | None = None  # in a process group, once there is one
         self._memory = Memory(options.memory)
         self._names = Names()
@@ -80,6 +79,7 @@ class Tracer(TorchDispatchMode):
         self.comparison = Comparison()
         self.recorder = Recorder() if options.record else None
         self._blanks = foreign.Blanks()
+        self._products: list[Tensor] = []  # results that autograd has yet to give a node
         self._stack = ExitStack()
         self._forks, self._thread = len(_FORKS), threading.get_ident()
         self._on = self._compiled = self._backward = False
@@ -89,10 +89,6 @@ class Tracer(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or else compiled code would run eagerly, and give other results
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `never_compiled` does that, without a wrapper round every call
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -142,7 +138,7 @@ class Tracer(TorchDispatchMode):
             return NotImplemented  # a subclass turns the call into plain ones, which come back here
         if self._forks != len(_FORKS) or self.comparison.replaying:
             return func(*args, **kwargs)
-        if self._closely or op.unusual or self._blanks or self._hazards:
+        if self._closely or op.unusual or self._blanks or self._hazards or self._products:
             return self._carefully(op, args, kwargs)
         where, backlog = self._sites.where(op.title), self.lookout.backlog
         try:
@@ -159,6 +155,8 @@ class Tracer(TorchDispatchMode):
         run = partial(op.func, *args, **kwargs)
         if sampling.capturing():
             return run()
+        while self._products:
+            gradients.keep_usual(self._products.pop())
         if op.composite and not any(x.is_nested for x in Sample(args, kwargs).tensors):
             with self:
                 return op.composite(*args, **kwargs)
@@ -183,6 +181,8 @@ class Tracer(TorchDispatchMode):
         for unseen in self._blanks.filled(call) if self._blanks else ():
             self._follow(unseen, lambda: unseen.results)  # noqa: B023
         returned = self._follow(call, run)
+        if op.has_two_gradients:
+            self._products.append(returned)
         if op.ends_scaled_step:
             self._after_scaled_step()
         if call.site.phase == "forward":

@@ -19,7 +19,7 @@ from opmatrix_kernels import private, trees
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import Kind
-from opmatrix_kernels.private import OpOverload, TorchDispatchMode
+from opmatrix_kernels.private import OpOverload
 from opmatrix_kernels.scan import sampling
 from opmatrix_kernels.scan.aten import aten
 from opmatrix_kernels.scan.sampling import NARROW, Values
@@ -170,11 +170,11 @@ def _undone(root: nn.Module) -> Iterator[None]:
             now.update(before)
 
 
-class _Dtypes(TorchDispatchMode):
+class _Dtypes(private.Mode):
     """Draws random numbers in float32, so that both runs get the same. `wide` does all else so."""
 
     def __init__(self, wide: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._wide = wide
 
     def __torch_dispatch__(

@@ -49,6 +49,16 @@ def test_a_run_gives_the_same_bits(device, options):
     assert found.report.safe and found.report.last_step == 6, found.report
 
 
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("product", [torch.prod, torch.cumprod])
+def test_a_product_keeps_its_usual_gradient(product, watch):
+    x = torch.linspace(0.8, 1.2, 256).reshape(8, 32).to(BF16).requires_grad_()
+    (usual,) = torch.autograd.grad(product(x, 1).sum(), x)
+    with scan(watch=watch):
+        (scanned,) = torch.autograd.grad(product(x, 1).sum(), x)
+    assert torch.equal(scanned, usual)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_watch_stops_at_the_first_hazard_and_before_the_weights_are_spoilt(device):
     run = Run(device, bad=21)
