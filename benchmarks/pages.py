@@ -17,7 +17,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.service_scale import outcomes, timed
 from opmatrix import Client
-from opmatrix_core.answers import LARGEST_PAGE
+from opmatrix_core.matrix import LARGEST_PAGE
 from opmatrix_core.nouns import DIRECTIONS, Target
 from opmatrix_core.opinfo_names import NAMES
 from opmatrix_core.outcomes import Claim

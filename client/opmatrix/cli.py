@@ -43,7 +43,8 @@ class Discovered(click.Group):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         # Imports make many objects and little garbage. Searching them for reference cycles, on
         # the way and again at the exit, would take a fifth of a short command.
-        gc.set_threshold(50_000)
+        if sys.argv[1:2] != ["scan"]:  # a user's script may rely on that search to free tensors
+            gc.set_threshold(50_000)
         atexit.register(gc.freeze)
         try:
             return super().__call__(*arguments, **options)

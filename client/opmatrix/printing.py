@@ -8,21 +8,11 @@ import click
 
 from opmatrix.output import coloured, one_line, say
 from opmatrix_core import coverage, harm, reasons
-from opmatrix_core.answers import (
-    NO_GRADIENT,
-    Answer,
-    Finding,
-    Mark,
-    Matrix,
-    Row,
-    arch_title,
-    called,
-    in_order,
-    sources,
-    word,
-)
+from opmatrix_core.answers import Answer, Finding, arch_title, called, in_order, sources, word
 from opmatrix_core.jobs import Job
+from opmatrix_core.matrix import NO_GRADIENT, Mark, Matrix, Row
 from opmatrix_core.nouns import DIRECTIONS, Target, Verdict
+from opmatrix_core.phrases import counted
 from opmatrix_core.policy import DEFAULT
 
 LISTED = 10
@@ -63,7 +53,7 @@ def print_matrix(matrix: Matrix, command: str = "") -> None:
     _print_reasons(matrix)
     tally = [*matrix.counts.items(), (f"with {NO_GRADIENT}", matrix.no_gradient)]
     counts = ", ".join(f"{count:,} {label}" for label, count in tally if count)
-    say(f"\n{matrix.total:,} op{'s' * (matrix.total != 1)}: {counts} (policy {matrix.policy}).")
+    say(f"\n{counted(matrix.total, 'op')}: {counts} (policy {matrix.policy}).")
     if matrix.shipped:
         say("Results that shipped with opmatrix stand in where you have none.")
     print_omissions(matrix)
@@ -87,7 +77,7 @@ def print_job(job: Job, err: bool = False) -> None:
     took = ""
     if job.ended:
         took = f" in {(job.ended - job.created).total_seconds():.1f} s"
-    targets = f"{len(job.targets)} target{'s' * (len(job.targets) != 1)}"
+    targets = counted(len(job.targets), "target")
     say(f"Job {job.id}: {job.standing}{took}, {job.tally} on {targets}.", err)
     for note in filter(None, [job.waiting, *job.notes]):
         say(one_line(note), err)
@@ -121,7 +111,7 @@ def details(found: Finding) -> Iterator[str]:
         yield f"Works: {'; '.join(found.remedies)}"
     yield from coverage.in_words(found.coverage) if found.coverage else ()
     if found.allowances:
-        needed = (f"{name} ({n:,} case{'s' * (n != 1)})" for name, n in found.allowances.items())
+        needed = (f"{name} ({counted(n, 'case')})" for name, n in found.allowances.items())
         yield f"Allowances needed: {', '.join(needed)}"
     yield from (f"Note: {note}" for note in found.notes)
     yield from found.caveats

@@ -1,14 +1,18 @@
 """A cell: the results of one op, dtype and direction on one target, and where they came from."""
 
 import hashlib
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from pydantic import AliasChoices, AwareDatetime, Field, field_validator
 
-from opmatrix_core.jobs import Labels, Line, Names, Request, listed
+from opmatrix_core.jobs import Labels
 from opmatrix_core.nouns import Depth, Direction, Evidence, Model, Target
 from opmatrix_core.outcomes import Outcome, Result
 from opmatrix_core.policy import DEFAULT, Judgement, Policy, judge
+from opmatrix_core.requests import Line, Names, Request, listed
+
+NO_GRADIENT_NEEDED = "None of the workload's calls of this op has a gradient."
 
 
 class Provenance(Model):
@@ -65,7 +69,14 @@ class Cell(Result):
         return self._digest("")
 
     def judge(self, policy: Policy = DEFAULT) -> Judgement:
-        return judge(self.outcomes, self.target.evidence, policy)
+        said = judge(self.outcomes, self.target.evidence, policy)
+        if said.no_gradient and self.provenance.workload:
+            return said.model_copy(update={"summary": NO_GRADIENT_NEEDED})
+        return said
+
+    def outcomes_of(self, families: Iterable[str]) -> list[Outcome]:
+        """Returns the outcomes of these families, in the order given."""
+        return [outcome for name in families for outcome in self.outcomes if outcome.family == name]
 
     @property
     def has_scripts(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from opmatrix_core.nouns import Model
+from opmatrix_core.phrases import counted
 
 CallResult = Literal["wrong", "refused", "unjudged", "right"]  # worst first
 
@@ -45,15 +46,15 @@ def in_words(coverage: Coverage) -> Iterator[str]:
         axes = [_axis(axis) for axis in coverage.axes if len(axis.sizes) > 1]
         more = ["..."] * (len(axes) > _AXES_SHOWN)
         sizes = f" Sizes: {'; '.join(axes[:_AXES_SHOWN] + more)}" if axes else ""
-        yield f"Covered: {_counted(coverage.shapes, 'shape')}.{sizes}"
+        yield f"Covered: {counted(coverage.shapes, 'shape')}.{sizes}"
     if coverage.kernels:
         yield f"Kernels: {len(coverage.kernels):,} judged.{_search(coverage)}"
     if count := sum(coverage.left_out.values()):
-        yield f"Over the budget: {_counted(count, 'case')}, in {', '.join(coverage.left_out)}."
+        yield f"Over the budget: {counted(count, 'case')}, in {', '.join(coverage.left_out)}."
     if coverage.in_part:
-        yield f"Compared in some rows only, for their size: {_counted(coverage.in_part, 'case')}."
+        yield f"Compared in some rows only, for their size: {counted(coverage.in_part, 'case')}."
     if coverage.cleared:
-        cases = _counted(coverage.cleared, "case")
+        cases = counted(coverage.cleared, "case")
         yield f"Just over the limit on one draw, and within it on others: {cases}."
 
 
@@ -79,10 +80,6 @@ def _search(coverage: Coverage) -> str:
     if not coverage.explored:
         return ""
     state = "was still finding" if coverage.still_finding else "had stopped finding"
-    text = f" After {_counted(coverage.explored, 'draw')}, the search {state} new ones."
+    text = f" After {counted(coverage.explored, 'draw')}, the search {state} new ones."
     left = f" It found {coverage.kernels_left:,} more that were not judged."
     return text + left * bool(coverage.kernels_left)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -18,7 +18,7 @@ from opmatrix_core.jobs import Labels
 from opmatrix_core.nouns import DEPTHS
 from opmatrix_core.outcomes import Outcome
 from opmatrix_core.policy import DEFAULT, severity
-from opmatrix_core.same_case import Run, is_fault
+from opmatrix_core.same_case import Run
 
 Key = tuple[str, str, str, str]
 
@@ -86,7 +86,7 @@ def merge(history: Iterable[Cell], judge: str | None = None, baseline: bool = Fa
     chosen: dict[str, _Entry] = {}
     for entry in state.entries:
         same = entry.cell.provenance.build == latest.provenance.build
-        if baseline or same or is_fault(entry.outcome):
+        if baseline or same or DEFAULT.is_fault(entry.outcome):
             family = entry.outcome.family
             chosen[family] = max(chosen.get(family, entry), entry, key=_weight)
     sources = {name: entry.cell.id for name, entry in chosen.items() if entry.cell is not latest}
@@ -168,7 +168,7 @@ def _adds(late: _Entry, state: _State) -> bool:
     if not alike:
         return not _never_runs(state.latest)
     same_code = lineage.same_build(late.cell, state.newest)  # under another commit
-    return same_code and is_fault(late.outcome) and not any(map(is_fault, alike))
+    return same_code and DEFAULT.is_fault(late.outcome) and not any(map(DEFAULT.is_fault, alike))
 
 
 def _supersedes(later: Cell, again: Outcome | None, entry: _Entry) -> bool:
@@ -178,9 +178,9 @@ def _supersedes(later: Cell, again: Outcome | None, entry: _Entry) -> bool:
         return as_deep or later.provenance.build != entry.cell.provenance.build
     if again is None:
         return False
-    if not is_fault(outcome):
+    if not DEFAULT.is_fault(outcome):
         return as_deep and same_case.as_closely(again, outcome)
-    if not same_case.own_cases(outcome) and is_fault(again) and as_deep:
+    if not same_case.own_cases(outcome) and DEFAULT.is_fault(again) and as_deep:
         return True  # nothing could tell the two apart
     if same_case.retried(entry.run, Run(again, later.provenance.seed)):
         return as_deep or same_case.lapsed(outcome, again)

@@ -10,11 +10,11 @@ from enum import IntEnum, StrEnum
 
 from opmatrix_core import answers, lineage, same_case
 from opmatrix_core.cells import Cell, Where
-from opmatrix_core.jobs import Line
 from opmatrix_core.lazy_cells import LazyCells, few_at_a_time
 from opmatrix_core.nouns import Direction, Dtype, Evidence, Model, Target, Verdict
 from opmatrix_core.outcomes import ORDINARY
 from opmatrix_core.policy import DEFAULT, Judgement, Policy
+from opmatrix_core.requests import Line
 from opmatrix_core.same_case import Run
 
 # As a side: the main line as it stood before the other side ran.

@@ -124,7 +124,7 @@ def _fault(alike: list[Shown], policy: Policy) -> Fault:
 
 def _member(cell: Cell, outcome: Outcome, policy: Policy) -> Member:
     cause = _cause(cell, outcome, policy)
-    faulty = (one for one in cell.outcomes if one.crashed or policy.fails(one))
+    faulty = (one for one in cell.outcomes if policy.is_fault(one))
     alike = [outcome, *(one for one in faulty if _cause(cell, one, policy) is cause)]
     return Member(
         op=cell.op,
@@ -171,10 +171,9 @@ def _cause(cell: Cell, outcome: Outcome, policy: Policy) -> Cause:
 
 def _telling(cell: Cell, policy: Policy) -> Iterator[Outcome]:
     """For each cause in the cell, the family that shows it best."""
-    by_family = {outcome.family: outcome for outcome in cell.outcomes}
-    failing = [by_family[name] for name in cell.judge(policy).failing]
+    failing = cell.outcomes_of(cell.judge(policy).failing)
     # What is wrong on ordinary inputs fails in most other families too, for the same reason.
-    plainly = ORDINARY in by_family and policy.fails(by_family[ORDINARY])
+    plainly = any(map(policy.fails, cell.outcomes_of([ORDINARY])))
     seen: set[Cause] = set()
     for outcome in failing:
         shows = policy.fails(outcome) and (outcome.family == ORDINARY or not plainly)

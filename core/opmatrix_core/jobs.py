@@ -1,42 +1,28 @@
 """A job: what was asked for, and how far it has come."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import ConfigDict, Field
 
 from opmatrix_core.nouns import Depth, Dtype, Model, Target
 from opmatrix_core.outcomes import Case
+from opmatrix_core.phrases import counted
+from opmatrix_core.requests import Line, Names, Request
 from opmatrix_core.workloads import Workload
 
 MAIN_BRANCHES = ("", "main", "master", "trunk")
 # How many unfinished jobs a view of the fleet looks at, since each costs several queries.
 OPEN_JOBS = 200
 
-# One line of text. Postgres cannot store NUL, and a terminal obeys escape codes.
-Line = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f]*$")]
-Names = Annotated[list[Line], Field(max_length=2000)]
 
 JobState = Literal["waiting", "queued", "running", "finished", "cancelled"]
-
-
-def listed(texts: Iterable[str]) -> list[str]:
-    """The names in these, which may each hold several, with commas or one to a line."""
-    parts = (part.strip() for text in texts for part in re.split(r"[,\n]", text))
-    return [part for part in parts if part]
 
 
 def pull_request_spellings(text: str) -> list[str]:
     """People write both 7 and #7, in labels and in questions."""
     return [number := text.removeprefix("#") or text, f"#{number}"]
-
-
-class Request(Model):
-    """What a user sends. A misspelt field is refused, since ignoring it would change the sense."""
-
-    model_config = ConfigDict(extra="forbid")
 
 
 class Labels(Request):
@@ -118,7 +104,7 @@ class Job(Model):
     def tally(self) -> str:
         """Such as "3 of 4 tasks". One that was given up is not among the three."""
         ran = self.done - len(self.abandoned)
-        return f"{ran:,} of {self.total:,} task{'s' * (self.total != 1)}"
+        return f"{ran:,} of {counted(self.total, 'task')}"
 
 
 def by_wait(jobs: Sequence[Job]) -> dict[str, list[Job]]:

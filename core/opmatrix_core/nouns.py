@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from opmatrix_core.formats import DTYPES as DTYPES
 from opmatrix_core.formats import Dtype as Dtype
 
+Device = Literal["cuda", "cpu"]
 Direction = Literal["forward", "backward"]
 Depth = Literal["quick", "standard", "exhaustive"]
 
@@ -76,6 +77,10 @@ class Target(Model):
         # Stored rows refer to this, so the fields that go into it are spelled out.
         parts = (self.arch, self.card, self.driver, self.cuda, self.backend, self.backend_version)
         return digest("\n".join((*parts, self.evidence, *filter(None, [self.settings]))))
+
+    @property
+    def device(self) -> Device:
+        return "cpu" if self.arch == "cpu" else "cuda"
 
     def __str__(self) -> str:
         cuda = f"CUDA {self.cuda}" if self.cuda else ""

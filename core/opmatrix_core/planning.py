@@ -14,9 +14,9 @@ COMPILE_GUESS = 0.05
 # Some kinds of op take this many times as long. They have many samples or kernels, or kernels that
 # compile at first use. If one of them started last, a first sweep would have to wait for it.
 SLOW = {
-    32: r"attention|attn|grid_sampl",
-    12: r"conv\w*[23]d|bicubic|polygamma|matmul$|max_pool|nll_loss|cross_entropy|prod$|logspace",
-    4: r"conv|pool|interpolate|sample|linear|mm$|loss|norm\b|var|std|unique|dist$|^masked\.|^optim",
+    32: r"attention|attn|grid_sampl|conv2d|bilinear$|bicubic",
+    12: r"conv\w*[23]d|(mm|matmul|prod|cumsum)$|polygamma|max_pool|nll_loss|cross_ent|logspace",
+    4: r"conv|pool|interpolate|sample|linear|loss|norm\b|var|std|unique|dist$|^masked\.|^optim",
 }
 # A runner looks at the queue between shards, so this bounds how long an urgent job waits.
 SHARD_SECONDS = 2.0

@@ -7,6 +7,7 @@ from pydantic import Field
 from opmatrix_core import harm
 from opmatrix_core.nouns import Evidence, Model, Verdict
 from opmatrix_core.outcomes import ORDINARY, Harm, Outcome
+from opmatrix_core.phrases import counted
 
 # Measuring stops refining an excess once it is this low, so no policy can be stricter.
 FLOOR = 3.0
@@ -21,6 +22,10 @@ class Policy(Model):
         return bool(
             outcome.mismatched or outcome.excess > self.margin or outcome.drift > self.drift
         )
+
+    def is_fault(self, outcome: Outcome) -> bool:
+        """Whether the family has crashed or given wrong values."""
+        return bool(outcome.crashed) or self.fails(outcome)
 
 
 DEFAULT = Policy(name="default-1", margin=4, drift=0.25)
@@ -68,7 +73,7 @@ def judge(
     verdict, summary, failing = _decide(ordinary, outcomes, evidence, policy)
     ran = any(o.judged or o.unjudged for o in outcomes)
     stopped = bool(ordinary.refused or ordinary.crashed) or verdict is Verdict.UNSUPPORTED
-    harms = [harm.of(o) for o in failing if o.crashed or policy.fails(o)]
+    harms = [harm.of(o) for o in failing if policy.is_fault(o)]
     return Judgement(
         verdict=verdict,
         summary=summary,
@@ -98,7 +103,7 @@ def _decide(
     faulty = [*failing, *(o for o in crashed if o not in failing)]
     if policy.fails(ordinary):
         return Verdict.WRONG, f"Wrong {_where(ordinary, policy)}. {crash}".strip(), faulty
-    right = f"Right on {_cases(ordinary.judged, 'ordinary ')}. " if ordinary.judged else ""
+    right = f"Right on {counted(ordinary.judged, 'ordinary case')}. " if ordinary.judged else ""
     if failing:
         others = ", ".join(o.family + _with(o) for o in failing[1:])
         also = f" Also fails in: {others}." if others else ""
@@ -107,7 +112,7 @@ def _decide(
     if crashed:
         return Verdict.LIMITED, f"{right}{crash}", crashed
     if ordinary.refused:
-        summary = f"{right}Refuses {_cases(ordinary.refused, 'ordinary ')}: {ordinary.refusal}"
+        summary = f"{right}Refuses {counted(ordinary.refused, 'ordinary case')}: {ordinary.refusal}"
         return Verdict.LIMITED, summary, [ordinary]
     return (*_without_fault(ordinary, outcomes, evidence), [])
 
@@ -128,8 +133,8 @@ def _without_fault(
     if not ordinary.judged or 4 * ordinary.judged < ordinary.unjudged:
         return Verdict.INCONCLUSIVE, f"Not judged: {ordinary.reason or 'no ordinary case ran'}"
     if ordinary.coverage and ordinary.coverage.stuck:
-        return Verdict.INCONCLUSIVE, f"Right on {_cases(judged)}, but at one shape only."
-    summary = f"Right on {_cases(judged)}"
+        return Verdict.INCONCLUSIVE, f"Right on {counted(judged, 'case')}, but at one shape only."
+    summary = f"Right on {counted(judged, 'case')}"
     summary += f" in {len(outcomes)} families." if len(outcomes) > 1 else ", all of them ordinary."
     for outcome in outcomes:
         if sweep := outcome.sweep:
@@ -139,7 +144,7 @@ def _without_fault(
                 " correctly rounded."
             )
     if unjudged := [o for o in outcomes if o.unjudged]:
-        summary += f" Not judged: {_cases(sum(o.unjudged for o in unjudged))}"
+        summary += f" Not judged: {counted(sum(o.unjudged for o in unjudged), 'case')}"
         summary += f" ({unjudged[0].reason})."
     # Declining a stressful input with an error is a stated limit, not a wrong value.
     if declined := [o.family for o in outcomes if o.refused]:
@@ -151,10 +156,6 @@ def _without_fault(
 
 def _no_gradient(ordinary: Outcome) -> bool:
     return ordinary.no_gradient and not ordinary.judged
-
-
-def _cases(count: int, kind: str = "") -> str:
-    return f"{count:,} {kind}case{'' if count == 1 else 's'}"
 
 
 def _with(outcome: Outcome) -> str:

@@ -20,9 +20,9 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from opmatrix_core.jobs import Line
 from opmatrix_core.nouns import Dtype, Model, Target, digest
 from opmatrix_core.outcomes import Result
+from opmatrix_core.requests import Line
 from opmatrix_core.tasks import Offer, Task
 
 SHARD_TASK = "opmatrix.shard"

@@ -18,8 +18,8 @@ def of_cell(cell: Cell, said: Judgement, policy: Policy = DEFAULT) -> str:
     """Such as "512 for 816 once indices repeat 422 times." `said` is the cell's judgement."""
     if not said.harm:
         return said.summary
-    failing = [o for name in said.failing for o in cell.outcomes if o.family == name]
-    faulty = [o for o in failing if o.crashed or policy.fails(o)]
+    failing = cell.outcomes_of(said.failing)
+    faulty = [o for o in failing if policy.is_fault(o)]
     # They come with the most telling first, but a fault on extreme inputs speaks for no other.
     shown = min(faulty, key=lambda outcome: harm.of(outcome).inputs == "extreme")
     text = of_outcome(shown, policy)

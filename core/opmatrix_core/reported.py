@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from opmatrix_core.jobs import Labels, Line
+from opmatrix_core.jobs import Labels
 from opmatrix_core.nouns import Model
+from opmatrix_core.requests import Line
 
 MAX_UPLOAD = 64 * 2**20
 MAX_FILES = 10_000

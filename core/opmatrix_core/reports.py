@@ -10,9 +10,10 @@ from typing import TypeVar
 from xml.etree import ElementTree
 
 from opmatrix_core import diff
-from opmatrix_core.answers import NO_GRADIENT, concern, word
+from opmatrix_core.answers import word
 from opmatrix_core.audit.findings import Audit
 from opmatrix_core.cells import Cell
+from opmatrix_core.matrix import NO_GRADIENT, concern
 from opmatrix_core.nouns import Target, Verdict
 from opmatrix_core.policy import DEFAULT, Policy
 from opmatrix_core.reported import Status

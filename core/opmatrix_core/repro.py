@@ -17,6 +17,7 @@ from opmatrix_core.programs import Program
 
 RIGHT, WRONG, CANNOT_TELL = 0, 1, 125  # exit codes, as `git bisect run` reads them
 LAST_LINES = {RIGHT: "right", WRONG: "WRONG", CANNOT_TELL: "cannot tell"}
+CANNOT_RUN = "Cannot check: "
 ANOTHER_MACHINE = "This machine differs from the one that found the fault"
 
 _SETTINGS = {
@@ -117,12 +118,12 @@ def script(
 def _expected(program: Program, recorded: float, allowed: float, card: str) -> list[str]:
     by_card = any(x.draw and x.draw.on_card for x in (*program.inputs, *program.upstream))
     if not program.float64:
-        same = [f'assert here == {card!r}, "another card draws other inputs"'] if by_card else []
+        same = _unless(f"here == {card!r}", "another card draws other inputs") if by_card else []
         return [*same, f"expected = {literal(recorded)}  # by the op's definition, in float64"]
     lines = [f"expected = {IN_FLOAT64}[where].item()"]
     if math.isfinite(slack := allowed + abs(recorded) / 100) and not by_card:
         kept = f"abs(expected - {recorded!r}) <= {slack:.3g}"
-        lines.append(f'assert {kept}, "float64 gives another value in this build"')
+        lines += _unless(kept, "float64 gives another value in this build")
     return lines
 
 
@@ -169,7 +170,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
         "seed": cell.provenance.seed,
     }
     body = [
-        *_machine(cell.target, "cpu" if cell.target.arch == "cpu" else "cuda"),
+        *_machine(cell.target, cell.target.device),
         "from opmatrix.replaying import replay",
         "",
         "replay(",
@@ -239,9 +240,9 @@ def _machine(target: Target, device: str) -> list[str]:
         f"device = {device!r}",
     ]
     if device == "cuda":
-        needs = f"The fault was found on {target.card or 'a GPU'}, and this torch sees no GPU."
+        needs = f"the fault was found on {target.card or 'a GPU'}, and this torch sees no GPU"
         lines += [
-            f"assert torch.cuda.is_available(), {needs!r}",
+            *_unless("torch.cuda.is_available()", needs),
             "torch.ones(1, device=device).item()  # raises if this build cannot use the card",
             "here = torch.cuda.get_device_name()",
         ]
@@ -271,6 +272,11 @@ def _prepared(program: Program, target: Target) -> list[str]:
     if program.setting:
         lines.append(_SETTINGS[program.setting])
     return [*lines, "", *definitions(program), ""]
+
+
+def _unless(condition: str, reason: str) -> list[str]:
+    """Returns lines that end the check with a reason, where a condition does not hold."""
+    return [f"if not {condition}:", f"    sys.exit({f'{CANNOT_RUN}{reason}.'!r})"]
 
 
 def _indented(lines: list[str]) -> list[str]:

@@ -28,10 +28,6 @@ class Run(NamedTuple):
     seed: int
 
 
-def is_fault(outcome: Outcome) -> bool:
-    return bool(outcome.crashed) or DEFAULT.fails(outcome)
-
-
 def own_cases(outcome: Outcome) -> list[Case]:
     """Those that a fault stands on. Biased rounding has none, since it shows only over many."""
     if outcome.failing:
@@ -81,12 +77,12 @@ def got_worse(before: Run, after: Run) -> bool:
     # A bias, or a stricter policy, fails a family in which no single case has failed.
     if any(now.state.faulty for now in (*figures.unpack(new.figures).values(), _whole(new))):
         pairs = [(was, now) for was, now in pairs if now.state.faulty]
-    return any(_is_worse(was, now, steady, is_fault(old)) for was, now in pairs)
+    return any(_is_worse(was, now, steady, DEFAULT.is_fault(old)) for was, now in pairs)
 
 
 def fixed(fault: Run, later: Run) -> bool:
     """Whether a fault's own cases pass now, because their errors have shrunk."""
-    passes = later.outcome.judged > 0 and not is_fault(later.outcome)
+    passes = later.outcome.judged > 0 and not DEFAULT.is_fault(later.outcome)
     return passes and retried(fault, later) and got_worse(later, fault)
 
 

@@ -9,6 +9,7 @@ from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.formats import DTYPES, Dtype
 from opmatrix_core.nouns import Target
 from opmatrix_core.opinfo_names import ALIASES
+from opmatrix_core.phrases import first_few
 from opmatrix_core.policy import POLICIES, Policy
 
 DEFAULT_BACKEND = "torch"
@@ -138,9 +139,8 @@ def near(text: str, known: Collection[str]) -> list[str]:
 def op(text: str, known: Collection[str]) -> str:
     found = ops(text, known)
     if len(found) > 1:
-        more = f" and {len(found) - 8} more" if len(found) > 8 else ""
         raise OpmatrixError(
-            f'"{text}" stands for several ops: {", ".join(found[:8])}{more}.'
+            f'"{text}" stands for several ops: {first_few(found, 8)}.'
             " Name one, or see them all with `opmatrix matrix --op`."
         )
     return found[0]

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from opmatrix_core import current, lineage, same_case
 from opmatrix_core.cells import Cell, Provenance, Where
-from opmatrix_core.jobs import Line
 from opmatrix_core.nouns import Direction, Dtype, Model, Target, Verdict
 from opmatrix_core.policy import DEFAULT, Policy
+from opmatrix_core.requests import Line
 from opmatrix_core.same_case import Run
 
-_BAD = (Verdict.CRASHED, Verdict.WRONG, Verdict.LIMITED, Verdict.UNSUPPORTED)
+BAD = (Verdict.CRASHED, Verdict.WRONG, Verdict.LIMITED, Verdict.UNSUPPORTED)
 
 
 class TimelineQuery(Where):
@@ -50,11 +50,11 @@ def timelines(history: Iterable[Cell], policy: Policy = DEFAULT) -> list[Timelin
 def turn(runs: Sequence[Cell], now: Cell, policy: Policy = DEFAULT) -> tuple[Cell | None, ...]:
     """The last good run and the first bad one, of a cell that is bad `now`."""
     judgement, first_bad = now.judge(policy), None
-    if judgement.verdict in _BAD:
+    if judgement.verdict in BAD:
         for cell in sorted(runs, key=lineage.order, reverse=True):
             if _aside(cell, now):
                 continue
-            if cell.judge(policy).verdict in _BAD:
+            if cell.judge(policy).verdict in BAD:
                 first_bad = cell
             elif first_bad and _did_better(cell, first_bad, policy):
                 return cell, first_bad
@@ -80,7 +80,7 @@ def _timeline(runs: list[Cell], policy: Policy) -> Timeline:
 
 def _did_better(earlier: Cell, bad: Cell, policy: Policy) -> bool:
     passed = {o.family: Run(o, earlier.provenance.seed) for o in earlier.outcomes if o.judged}
-    faults = [o for o in bad.outcomes if o.crashed or policy.fails(o)]
+    faults = [o for o in bad.outcomes if policy.is_fault(o)]
     if not faults:  # it refuses
         return bool(passed)
     return any(

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from opmatrix_core.jobs import Line, Request
 from opmatrix_core.nouns import Model
+from opmatrix_core.requests import Line, Request
 
 Role = Literal["read", "submit", "worker", "admin"]
 

@@ -1,8 +1,8 @@
 """What to export, and what an export or an import moved."""
 
 from opmatrix_core.cells import Where
-from opmatrix_core.jobs import Names
 from opmatrix_core.nouns import Model, Target
+from opmatrix_core.requests import Names
 
 
 class ExportQuery(Where):

@@ -45,7 +45,7 @@ def create_app(store: Store, *, loopback: bool = True, broker: Broker | None = N
     checks = {"database": store.revision, "broker": (broker or Broker(store.settings)).check}
     app.state.probes = {part: health.Probe(check) for part, check in checks.items()}
     app.state.bell = Bell()
-    app.state.turns = workers.Turns(store)
+    app.state.batches = workers.Batches(store)
     app.state.metrics = Metrics(store)
     for routes in (answers, decisions, jobs, tokens, transfers, triage, workers):
         app.include_router(routes.router, prefix=API)

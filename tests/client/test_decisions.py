@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from opmatrix import Client, failing
+from opmatrix import Client, job_checks
 from opmatrix_core import lazy_cells
 from opmatrix_core.cells import WitnessRef
 from opmatrix_core.errors import OpmatrixError
@@ -148,19 +148,19 @@ def test_fail_on_regression_compares_a_job_with_the_main_line(sqlite_store, caps
 
     with Client() as client:
         first = run(good(), good("duplicates"))
-        assert failing.exit_code(client, first, ["fault"]) == 0
-        assert failing.exit_code(client, first, ["regression", "fault"]) == 1
+        assert job_checks.exit_code(client, first, ["fault"]) == 0
+        assert job_checks.exit_code(client, first, ["regression", "fault"]) == 1
         assert "no baseline for any cell" in capsys.readouterr().err
         for _ in range(2):
             pull = run(good(), bad(), pull_request=7)
-            assert failing.exit_code(client, pull, ["regression"]) == 1
-        assert failing.exit_code(client, pull, ["wrong"]) == 0
-        assert failing.exit_code(client, pull, []) == 0
+            assert job_checks.exit_code(client, pull, ["regression"]) == 1
+        assert job_checks.exit_code(client, pull, ["wrong"]) == 0
+        assert job_checks.exit_code(client, pull, []) == 0
         merged, again = run(good(), bad()), run(good(), bad())
-        assert failing.exit_code(client, merged, ["regression"]) == 1
-        assert failing.exit_code(client, again, ["regression"]) == 0
-        assert failing.exit_code(client, again, ["regression"], baseline=first.id) == 1
-        assert failing.exit_code(client, again, ["fault"]) == 1
+        assert job_checks.exit_code(client, merged, ["regression"]) == 1
+        assert job_checks.exit_code(client, again, ["regression"]) == 0
+        assert job_checks.exit_code(client, again, ["regression"], baseline=first.id) == 1
+        assert job_checks.exit_code(client, again, ["fault"]) == 1
 
 
 def test_reused_results_bear_the_new_commit_and_repeat_no_old_regression(sqlite_store):

@@ -1,7 +1,7 @@
 import pytest
 
 from opmatrix_core.audit import findings, table
-from opmatrix_core.audit.glances import glance
+from opmatrix_core.audit.claimed_cells import glance
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.outcomes import Claim, Outcome, Skip, Tolerance
 from opmatrix_core.policy import DEFAULT

@@ -4,7 +4,7 @@ from textwrap import dedent
 import pytest
 
 from opmatrix_core.audit import findings, patching, source
-from opmatrix_core.audit.glances import glance
+from opmatrix_core.audit.claimed_cells import glance
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.outcomes import Claim, Skip
 from opmatrix_core.policy import DEFAULT

@@ -9,8 +9,8 @@ def test_first_sweep_starts_its_slow_kinds_of_op_early():
     target = Target(arch="sm_90", backend="torch")
     shards = pack({op: guess(target, op, "standard") for op in sorted(NAMES)}, slots=14)
     order = [op for shard in shards for op in shard]
-    assert {"nn.functional.scaled_dot_product_attention", "varlen_attn"} <= set(order[:14])
-    assert "polygamma.polygamma_n_4" in order[: len(NAMES) // 10]
+    assert {"nn.functional.scaled_dot_product_attention", "varlen_attn"} <= set(order[:16])
+    assert "polygamma.polygamma_n_4" in order[: len(NAMES) // 8]
 
 
 def test_shards_hold_every_task_once_longest_first_and_stay_short():

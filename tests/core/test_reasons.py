@@ -6,7 +6,7 @@ import random
 import pytest
 
 from opmatrix_core import harm, reasons
-from opmatrix_core.answers import concern, is_extreme
+from opmatrix_core.matrix import concern, is_extreme
 from opmatrix_core.outcomes import Harm, Onset, Outcome
 from tests.made_up import bad, cell, good
 

@@ -111,6 +111,7 @@ def test_without_a_gpu_the_script_of_a_gpus_fault_cannot_tell(tmp_path):
     run = ran(tmp_path, "right", stand_ins.wrong_value(program), GPU)
     assert run.returncode == 125
     assert "found on Test GPU, and this torch sees no GPU" in run.stderr
+    assert "Traceback" not in run.stderr
 
 
 def test_git_bisect_run_takes_a_script_as_it_is(tmp_path):

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from opmatrix_core.errors import OpmatrixError
+from opmatrix_core.phrases import counted
 from opmatrix_core.protocol import Standing
 from opmatrix_worker.lifeline import describe_exit
 from opmatrix_worker.messages import PRELOAD, RESTART, Join, Launch, Ready, Stop, Work
@@ -41,8 +42,7 @@ class Node:
     def __str__(self) -> str:
         targets = [offer.target for offer in self.ready.offers]
         more = f" and {len(targets) - 1} more targets" if len(targets) > 1 else ""
-        runners = f"{self.runners} runner{'s' * (self.runners > 1)}"
-        return f"{self.device.name}, {runners}: {targets[0]}{more}"
+        return f"{self.device.name}, {counted(self.runners, 'runner')}: {targets[0]}{more}"
 
     @property
     def excuse(self) -> str:

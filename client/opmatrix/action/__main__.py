@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import click
 import httpx
 
-from opmatrix import failing
+from opmatrix import job_checks
 from opmatrix.action import comments, github
 from opmatrix.client import Client
 from opmatrix.output import one_line, say
@@ -47,7 +47,7 @@ def main() -> None:
 @click.option("--dtypes", "dtype", default="")
 @click.option("--arch", default="")
 @click.option("--depth", default="")
-@failing.fail_on(*failing.CHANGES, "fault", *failing.VERDICTS)
+@job_checks.fail_on(*job_checks.CHANGES, "fault", *job_checks.VERDICTS)
 def check(folder: Path, fail_on: list[str], **selectors: str) -> None:
     """Run the ops. A later step fails the job, once the results have been kept."""
     run = github.Run.current()
@@ -79,8 +79,8 @@ def _checked(
         job = Job.model_validate_json(_opmatrix("run", *_options(selectors, run.labels), "--json"))
         diff = client.diff(BASELINE, f"job={job.id}", shipped=False, like_for_like=True)
         if run.labels.mainline and not diff.compared:  # this run is the first baseline
-            fail_on = [kind for kind in fail_on if kind not in failing.CHANGES]
-        reasons = failing.reasons(client, job, fail_on)
+            fail_on = [kind for kind in fail_on if kind not in job_checks.CHANGES]
+        reasons = job_checks.reasons(client, job, fail_on)
         scripts = _write_scripts(client, diff, folder)
         verdicts = reports.render(reports.of_cells(client.cells(job=job.id)), "markdown")
         if run.labels.mainline:

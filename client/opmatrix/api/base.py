@@ -1,8 +1,10 @@
 """The service, over HTTP, or else the store of this process."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
     from opmatrix_service.db.store import Store
 
+File = str | os.PathLike[str]
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
@@ -30,6 +33,13 @@ def build(model: type[M], **fields: object) -> M:
         return model.model_validate(given)
     except ValidationError as error:
         raise OpmatrixError(explain(error.errors())) from None
+
+
+def opened(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise OpmatrixError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 class Base:

@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opmatrix.api.decisions import Decisions, File
+from opmatrix.api.base import File
+from opmatrix.api.decisions import Decisions
 from opmatrix.api.results import Results
-from opmatrix_core.answers import LARGEST_PAGE
 from opmatrix_core.errors import OpmatrixError
+from opmatrix_core.matrix import LARGEST_PAGE
 from opmatrix_core.nouns import Verdict, digest
 from opmatrix_core.spelling import DEFAULT_BACKEND
 

@@ -1,8 +1,9 @@
 """Questions about results. Filters are the fields of the query that each method names."""
 
 from opmatrix.api.base import Base, build
-from opmatrix_core.answers import Answer, Matrix, MatrixQuery, Question
+from opmatrix_core.answers import Answer, Question
 from opmatrix_core.cells import Cell, CellQuery, Exhibit, HistoryQuery, WitnessRef
+from opmatrix_core.matrix import Matrix, MatrixQuery
 
 
 class Results(Base):

@@ -107,7 +107,9 @@ def _try(name: str, command: list[str], folder: str) -> tuple[Build, bool]:
     # A Python that cannot start exits with 1 too, so the script must have had the last word.
     ended = version and ran.stdout.endswith(f"{repro.LAST_LINES.get(ran.returncode)}\n")
     state = _STATES.get(ran.returncode, "skipped") if ended else "skipped"
-    errors = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", ran.stderr, re.MULTILINE)
+    errors = re.findall(
+        rf"^(?:[\w.]+(?:Error|Exception)\b|{repro.CANNOT_RUN}).*", ran.stderr, re.MULTILINE
+    )
     values = re.findall(r"^got .*", ran.stdout, re.MULTILINE)
     silent = "it runs" if state == "right" else "it crashes or hangs" if ended else "no script ran"
     detail = [silent, *errors, *values][-1]

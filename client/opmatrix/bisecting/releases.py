@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from uv import find_uv_bin
 
 from opmatrix_core.errors import OpmatrixError
+from opmatrix_core.phrases import counted
 
 _RELEASE = r"\s*v?(\d{1,3}\.\d{1,3}(?:\.\d{1,3})?)?\s*"
 _WHEELS = ("--only-binary", ":all:")
@@ -82,7 +83,7 @@ class Releases:
     def _size(self, version: str) -> str:
         lock = tomllib.loads(self._resolve(f"torch=={version}", "--format", "pylock.toml"))
         sizes = [package.get("wheels", [{}])[0].get("size") for package in lock["packages"]]
-        count = f"{len(sizes)} package{'s' * (len(sizes) > 1)}"
+        count = counted(len(sizes), "package")
         if not all(sizes):
             return f"{count}, of a size that the index does not give"
         return f"{sum(sizes) / 1e9:.2f} GB in {count}"

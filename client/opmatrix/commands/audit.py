@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from opmatrix import failing, options
+from opmatrix import job_checks, options
 from opmatrix.client import Client
 from opmatrix.output import one_line, print_json, say
-from opmatrix.reporting import format_option, one_form, print_report
+from opmatrix.report_formats import format_option, one_form, print_report
 from opmatrix_core import reports
 from opmatrix_core.audit.findings import Kind
 
@@ -29,7 +29,7 @@ _LISTED = 10
 )
 @options.selectors
 @click.option("--job", metavar="ID", help="Use this job's results, and not the current ones.")
-@failing.fail_on("any", *(kind.value for kind in Kind))
+@job_checks.fail_on("any", *(kind.value for kind in Kind))
 @format_option
 @options.policy
 @options.as_json

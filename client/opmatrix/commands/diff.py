@@ -2,10 +2,10 @@
 
 import click
 
-from opmatrix import failing, options
+from opmatrix import job_checks, options
 from opmatrix.client import Client
 from opmatrix.output import print_json, say
-from opmatrix.reporting import format_option, one_form, print_report
+from opmatrix.report_formats import format_option, one_form, print_report
 from opmatrix_core import reports
 from opmatrix_core.diff import BASELINE
 from opmatrix_core.errors import NotFound
@@ -15,7 +15,7 @@ from opmatrix_core.errors import NotFound
 @click.argument("a")
 @click.argument("b")
 @options.selectors
-@failing.fail_on(*failing.CHANGES)
+@job_checks.fail_on(*job_checks.CHANGES)
 @format_option
 @options.policy
 @options.as_json

@@ -5,7 +5,7 @@ import click
 from opmatrix import options
 from opmatrix.client import Client
 from opmatrix.output import one_line, print_json, say
-from opmatrix.reporting import one_form
+from opmatrix.report_formats import one_form
 from opmatrix_core import formats
 from opmatrix_core.gates import report
 from opmatrix_core.gates.inference import Gate

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from opmatrix import options, submitting
+from opmatrix import job_progress, options
 from opmatrix.client import Client
 from opmatrix.output import print_json, print_table, say
 from opmatrix.printing import print_job
@@ -43,7 +43,7 @@ def command(ctx: click.Context, /, as_json: bool, **filters: Any) -> None:
 def show(id: str, as_json: bool) -> None:
     """A job, and its results once it is over."""
     with Client() as client:
-        submitting.report(client, client.job(id), as_json)
+        job_progress.report(client, client.job(id), as_json)
 
 
 @command.command()
@@ -52,8 +52,8 @@ def show(id: str, as_json: bool) -> None:
 def wait(id: str, as_json: bool) -> None:
     """Until a job is over. Exits 1 if it was cancelled."""
     with Client() as client:
-        job = submitting.wait(client, client.job(id))
-        submitting.report(client, job, as_json)
+        job = job_progress.wait(client, client.job(id))
+        job_progress.report(client, job, as_json)
     sys.exit(1 if job.state == "cancelled" else 0)
 
 

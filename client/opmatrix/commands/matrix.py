@@ -5,14 +5,15 @@ from typing import Any
 
 import click
 
-from opmatrix import options, reporting
+from opmatrix import options, report_formats
 from opmatrix.api.base import build
 from opmatrix.client import Client
 from opmatrix.output import print_json, say
 from opmatrix.printing import print_matrix, print_omissions
 from opmatrix_core import spelling
-from opmatrix_core.answers import LARGEST_PAGE, Matrix, MatrixQuery, arch_title, find_out
+from opmatrix_core.answers import arch_title, find_out
 from opmatrix_core.cells import Cell
+from opmatrix_core.matrix import LARGEST_PAGE, Matrix, MatrixQuery
 from opmatrix_core.nouns import Verdict
 from opmatrix_core.policy import DEFAULT
 
@@ -52,7 +53,7 @@ class _Unpaged(Client):
     metavar="DIR",
     help="Write a static copy of the pages there, to publish.",
 )
-@reporting.format_option
+@report_formats.format_option
 @options.as_json
 def command(html: Path | None, format: str, as_json: bool, **filters: Any) -> None:
     """Verdicts by op and target, the most harmful faults first."""
@@ -71,7 +72,7 @@ def command(html: Path | None, format: str, as_json: bool, **filters: Any) -> No
             policy = spelling.policy(filters["policy"] or DEFAULT.name)
             report = reports.of_cells(client.matrix_cells(**filters), policy)
             print_omissions(Client.matrix(client, **filters | {"limit": 1}), err=True)
-            reporting.print_report(report, format)
+            report_formats.print_report(report, format)
         elif as_json:
             print_json(client.matrix(**filters))
         else:

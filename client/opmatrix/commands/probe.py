@@ -2,13 +2,13 @@
 
 import click
 
-from opmatrix import hosting, options
+from opmatrix import host_setup, options
 from opmatrix.output import print_json, print_table, say
 from opmatrix_core.settings import Settings
 
 
 @click.command("probe")
-@hosting.device_options
+@host_setup.device_options
 @options.as_json
 def command(devices: list[str], backends: list[str], as_json: bool) -> None:
     """Show what this host would offer as a worker. Exits 1 if a device gets known answers wrong."""
@@ -16,8 +16,8 @@ def command(devices: list[str], backends: list[str], as_json: bool) -> None:
     from opmatrix_worker.devices import named
     from opmatrix_worker.host import Host
 
-    hosting.show_warnings()
-    hosting.stop_on_signals()
+    host_setup.show_warnings()
+    host_setup.stop_on_signals()
     runners = sizing.runners(named(devices))
     with Host(Settings.from_env(), dict.fromkeys(runners, 1), backends) as host:
         nodes = host.probe()

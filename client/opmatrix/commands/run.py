@@ -2,17 +2,18 @@
 
 import click
 
-from opmatrix import failing, hosting, options, submitting
+from opmatrix import host_setup, job_checks, job_progress, options
 from opmatrix.client import Client
-from opmatrix.local import service_url
+from opmatrix.job_options import job_options
+from opmatrix.local_service import service_url
 from opmatrix_core.jobs import JobRequest
 from opmatrix_core.settings import Settings
 
 
 @click.command("run")
-@submitting.job_options
-@failing.options
-@hosting.runner_options
+@job_options
+@job_checks.options
+@host_setup.runner_options
 @options.as_json
 def command(
     request: JobRequest,
@@ -31,13 +32,12 @@ def command(
     url = service_url(settings)
     with Client(url, settings=settings) as client:
         if url:
-            job = submitting.wait(client, client.submit(request))
+            job = job_progress.wait(client, client.submit(request))
         else:
-            from opmatrix import embedded, running
+            from opmatrix import embedded, local_job
 
-            hosting.show_warnings()
-            hosting.stop_on_signals()
-            job = running.run(embedded.own(settings), request, runners, case_seconds)
-        submitting.report(client, job, as_json)
-        cancelled = job.state == "cancelled"
-        raise SystemExit(1 if cancelled else failing.exit_code(client, job, fail_on, baseline))
+            host_setup.show_warnings()
+            host_setup.stop_on_signals()
+            job = local_job.run(embedded.own(settings), request, runners, case_seconds)
+        job_progress.report(client, job, as_json)
+        raise SystemExit(job_checks.exit_code(client, job, fail_on, baseline))

@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from opmatrix import options
-from opmatrix.local import advertised
+from opmatrix.local_service import advertised
 from opmatrix_core.settings import Settings
 
 

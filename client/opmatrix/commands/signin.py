@@ -4,7 +4,7 @@ import click
 
 from opmatrix import options
 from opmatrix.client import Client
-from opmatrix.local import listening_url
+from opmatrix.local_service import listening_url
 from opmatrix.output import print_json, say
 
 

@@ -4,18 +4,19 @@ import sys
 
 import click
 
-from opmatrix import failing, options, submitting
+from opmatrix import job_checks, job_progress, options
 from opmatrix.client import Client
-from opmatrix.local import service_url
+from opmatrix.job_options import job_options
+from opmatrix.local_service import service_url
 from opmatrix.output import say
 from opmatrix_core.jobs import JobRequest
 from opmatrix_core.settings import Settings
 
 
 @click.command("submit")
-@submitting.job_options
+@job_options
 @click.option("--wait", is_flag=True, help="Until it is over, and then print its results.")
-@failing.options
+@job_checks.options
 @options.as_json
 def command(
     request: JobRequest, wait: bool, fail_on: list[str], baseline: str | None, as_json: bool
@@ -28,10 +29,9 @@ def command(
         job = client.submit(request)
         if wait or fail_on:
             try:
-                job = submitting.wait(client, job)
+                job = job_progress.wait(client, job)
             except KeyboardInterrupt:
                 say(f"The job goes on. To stop it: opmatrix jobs cancel {job.id}", err=True)
                 raise
-        submitting.report(client, job, as_json)
-        cancelled = job.state == "cancelled"
-        sys.exit(1 if cancelled else failing.exit_code(client, job, fail_on, baseline))
+        job_progress.report(client, job, as_json)
+        sys.exit(job_checks.exit_code(client, job, fail_on, baseline))

@@ -7,11 +7,12 @@ from typing import Any
 
 import click
 
-from opmatrix import hosting, options, submitting
+from opmatrix import host_setup, job_progress, options
 from opmatrix.client import Client
-from opmatrix.local import service_url
+from opmatrix.local_service import service_url
 from opmatrix.output import coloured, one_line, print_json, print_table, say
 from opmatrix_core.jobs import Job
+from opmatrix_core.phrases import counted
 from opmatrix_core.settings import Settings
 from opmatrix_core.triage.classes import Class
 from opmatrix_core.triage.groups import Group, Triage
@@ -26,7 +27,7 @@ scope_options = options.together(
 )
 group_options = options.together(click.argument("id"), scope_options)
 run_options = options.together(
-    click.option("--no-wait", is_flag=True, help="Only queue the jobs."), hosting.runner_options
+    click.option("--no-wait", is_flag=True, help="Only queue the jobs."), host_setup.runner_options
 )
 
 # Past this many, the text counts the groups that are left.
@@ -164,7 +165,7 @@ def _see_through(
     case_seconds: float,
 ) -> bool:
     """Whether it waited. With no service to take the jobs, they run here."""
-    count = f"{len(jobs):,} job{'' if len(jobs) == 1 else 's'}"
+    count = counted(len(jobs), "job")
     if no_wait and as_json:
         print_json(jobs)
     elif no_wait:
@@ -172,14 +173,14 @@ def _see_through(
     elif client.url:
         say(f"Waiting for {count}.", err=True)
         for job in jobs:
-            submitting.wait(client, job)
+            job_progress.wait(client, job)
     else:
-        from opmatrix import embedded, finishing
+        from opmatrix import embedded, queued_jobs
 
         say(f"Running {count} on this machine.", err=True)
-        hosting.show_warnings()
-        hosting.stop_on_signals()
-        finishing.finish(embedded.own(client.settings), jobs, runners, case_seconds)
+        host_setup.show_warnings()
+        host_setup.stop_on_signals()
+        queued_jobs.finish(embedded.own(client.settings), jobs, runners, case_seconds)
     return not no_wait
 
 

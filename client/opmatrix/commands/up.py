@@ -4,8 +4,8 @@ import contextlib
 
 import click
 
-from opmatrix import hosting, options
-from opmatrix.local import advertised, running_url
+from opmatrix import host_setup, options
+from opmatrix.local_service import advertised, running_url
 from opmatrix.output import say
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.settings import Settings
@@ -13,8 +13,8 @@ from opmatrix_core.settings import Settings
 
 @click.command("up")
 @options.port
-@hosting.device_options
-@hosting.runner_options
+@host_setup.device_options
+@host_setup.runner_options
 def command(
     port: int, devices: list[str], backends: list[str], runners: int | None, case_seconds: float
 ) -> None:
@@ -31,8 +31,8 @@ def command(
     settings = Settings.from_env()
     if url := running_url(settings, "up"):
         raise OpmatrixError(f"opmatrix is already up, at {url}. Use that one, or stop it first.")
-    hosting.show_warnings()
-    hosting.stop_on_signals()
+    host_setup.show_warnings()
+    host_setup.stop_on_signals()
     host = Host(settings, sizing.runners(named(devices), runners), backends, "", case_seconds)
     with (
         contextlib.suppress(KeyboardInterrupt),

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import click
 
-from opmatrix import hosting
-from opmatrix.local import listening_url
+from opmatrix import host_setup
+from opmatrix.local_service import listening_url
 from opmatrix_core.settings import Settings
 
 log = logging.getLogger("opmatrix_worker")
 
 
 @click.command("worker")
-@hosting.device_options
-@hosting.runner_options
+@host_setup.device_options
+@host_setup.runner_options
 @click.option("--name", default="", metavar="HOST", help="This host's name in the fleet.")
 def command(
     devices: list[str], backends: list[str], runners: int | None, case_seconds: float, name: str
@@ -34,7 +34,7 @@ def command(
     settings = Settings.from_env()
     logs.configure(settings)
     log.setLevel(logging.INFO)
-    hosting.stop_on_signals()
+    host_setup.stop_on_signals()
     url = listening_url(settings)
     host = Host(settings, sizing.runners(named(devices), runners), backends, name, case_seconds)
 

@@ -6,6 +6,7 @@ from opmatrix import options
 from opmatrix.client import Client
 from opmatrix.output import one_line, print_json, print_table, say
 from opmatrix_core.jobs import OPEN_JOBS, by_wait
+from opmatrix_core.phrases import counted
 from opmatrix_core.protocol import Fleet, Worker
 
 
@@ -26,7 +27,7 @@ def command(readmit: str | None, targets: bool, as_json: bool) -> None:
     else:
         say("No worker has registered. Start one with `opmatrix up` or `opmatrix worker`.")
     for why, waiting in by_wait(jobs).items():
-        say(f"\n{len(waiting)} job{'s' * (len(waiting) > 1)}: {one_line(why)}")
+        say(f"\n{counted(len(waiting), 'job')}: {one_line(why)}")
     if jobs[OPEN_JOBS:]:
         say(f"Only the newest {OPEN_JOBS} unfinished jobs were looked at: opmatrix jobs --active")
 

@@ -16,7 +16,7 @@ from opmatrix.scanning.report import (
     Unsafe,
     place,
 )
-from opmatrix_core.policy import DEFAULT
+from opmatrix_core.repro import allowed_error
 from opmatrix_kernels.devices.selection import target_of
 from opmatrix_kernels.scan.ledger import SPOILT, Ledger, Record
 from opmatrix_kernels.scan.sites import Site
@@ -97,7 +97,7 @@ def _worst(records: Sequence[Record]) -> Unsafe:
         calls=sum(record.count for record in records),
         got=element.got,
         expected=element.expected,
-        allowed=(1 if element.strict else DEFAULT.margin) * element.explained,
+        allowed=allowed_error(element.explained, element.strict),
         excess=measurement.excess,
         remedies=worst.judged.remedies or [],
     )

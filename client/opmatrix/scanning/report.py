@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import computed_field
@@ -12,6 +12,7 @@ from opmatrix.output import one_line
 from opmatrix.scanning import files
 from opmatrix_core.hazards import HazardKind
 from opmatrix_core.nouns import Direction, Dtype, Model, Target, Verdict
+from opmatrix_core.phrases import counted, first_few
 from opmatrix_kernels.scan.sites import Line, Phase
 
 ENOUGH = 0.9  # of the arithmetic, that must be judged for `valid`
@@ -40,7 +41,7 @@ class Located(Model):
         if self.caller:
             yield f"Called from {self.caller}"
         if self.modules:
-            yield f"Module: {_some(self.modules, 1)}"
+            yield f"Module: {first_few(self.modules, 1)}"
 
 
 class Unsafe(Located):
@@ -89,7 +90,7 @@ class Hazard(Located):
         yield self.summary
         yield from self._whereabouts()
         if self.tensors:
-            yield f"In: {_some(self.tensors, 3)}"
+            yield f"In: {first_few(self.tensors, 3)}"
         if self.remedies:
             yield f"Works: {'; '.join(self.remedies)}"
         yield f"Advice: {self.advice}"
@@ -221,7 +222,7 @@ class ScanReport(Shown):
         where = "".join(f", {target}" for target in self.targets)
         where += "" if self.rank is None else f", rank {self.rank}"
         counts = ((len(self.hazards), "hazard"), (len(self.unsafe), "faulty kernel"))
-        found = " and ".join(f"{n} {noun}{'s' * (n > 1)}" for n, noun in counts if n)
+        found = " and ".join(counted(n, noun) for n, noun in counts if n)
         steps = f"steps {self.first_step:,} to {self.last_step:,}"
         steps = steps if self.last_step > self.first_step else f"step {self.first_step:,}"
         if not self.last_step and self.first_step > 1:
@@ -284,8 +285,3 @@ def percent(share: float) -> str:
         if share >= 0.9995 or not share
         else f"{100 * share:.{3 if share > 0.1 else 2}g}%"
     )
-
-
-def _some(names: Sequence[str], shown: int) -> str:
-    others = f", and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + others

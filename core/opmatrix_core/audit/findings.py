@@ -9,14 +9,14 @@ from pydantic import Field
 
 from opmatrix_core import answers
 from opmatrix_core.audit import coverage
-from opmatrix_core.audit.glances import Glance
+from opmatrix_core.audit.claimed_cells import ClaimedCell
 from opmatrix_core.audit.table import MAX_ROWS, Row, Table
 from opmatrix_core.cells import Cell, CellQuery
 from opmatrix_core.formats import FORMATS
-from opmatrix_core.jobs import Line
 from opmatrix_core.nouns import Direction, Dtype, Model, Target, Verdict
 from opmatrix_core.outcomes import ORDINARY, Claim, Skip, Tolerance
 from opmatrix_core.policy import DEFAULT, Policy
+from opmatrix_core.requests import Line
 
 # An override is far too loose at this many times the measured error...
 LOOSE = 10
@@ -72,7 +72,7 @@ class Audit(Model):
 
 
 def audit(
-    cells: Iterable[Glance],
+    cells: Iterable[ClaimedCell],
     ops: Collection[str],
     rows: Sequence[Row] = (),
     policy: Policy = DEFAULT,
@@ -113,7 +113,7 @@ def audit(
 class _Check:
     """One claim against one result."""
 
-    def __init__(self, cell: Glance, claim: Claim, policy: Policy, row: Row | None) -> None:
+    def __init__(self, cell: ClaimedCell, claim: Claim, policy: Policy, row: Row | None) -> None:
         self.cell, self.claim, self.policy, self.row = cell, claim, policy, row
         # The PyTorch tests that we can speak for all check forward values.
         applies = claim.supported and (row is not None or cell.direction == "forward")
@@ -198,7 +198,7 @@ class _Check:
             f" ordinary inputs is {ordinary.abs_error:.3g}, or {ordinary.ulp:.3g} ULP."
         )
         if not self.row and all(coverage.within_defaults(o, dtype) for o in self.whole.outcomes):
-            edit = f"Try without the override for {self._dtype} on {self._device}."
+            edit = f"Try without the override for {self._dtype} on {self.cell.target.device}."
         else:
             needed = {"atol": absolute, "rtol": relative}
             tighter = (f"{name} {HEADROOM * needed[name]:.2g}" for name in loose if loose[name])
@@ -221,17 +221,13 @@ class _Check:
             state = "supported" if add else "unsupported"
             return f"In {self.row.place}, mark {direction} as {state} on {on}."
         table = "backward_dtypes" if direction == "backward" else "dtypes"
-        if self._device == "cuda":
+        if self.cell.target.device == "cuda":
             table += f"IfCUDA for {on}; `opmatrix gate` gives the condition"
         return f"Add {self._dtype} to {table}." if add else f"Remove {self._dtype} from {table}."
 
     @property
     def _dtype(self) -> str:
         return f"torch.{FORMATS[self.cell.dtype].torch}"
-
-    @property
-    def _device(self) -> str:
-        return device_of(self.cell.target)
 
     def _finding(
         self,
@@ -254,11 +250,6 @@ class _Check:
             test=about.test if about and not self.row else "",
             repro=repro,
         )
-
-
-def device_of(target: Target) -> str:
-    """As OpInfo names it."""
-    return "cpu" if target.arch == "cpu" else "cuda"
 
 
 def _worst_first(found: Finding) -> tuple[object, ...]:

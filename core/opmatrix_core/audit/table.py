@@ -13,13 +13,13 @@ from packaging.version import Version
 from pydantic import Field, ValidationError
 
 from opmatrix_core import spelling
+from opmatrix_core.audit.claimed_cells import ClaimedCell
 from opmatrix_core.audit.coverage import OWN_TEST
-from opmatrix_core.audit.glances import Glance
 from opmatrix_core.errors import OpmatrixError, TooLarge
 from opmatrix_core.gates.conditions import locate
-from opmatrix_core.jobs import Line, Request
 from opmatrix_core.nouns import DIRECTIONS, Direction, Dtype, Target
 from opmatrix_core.outcomes import Claim, Skip, Tolerance
+from opmatrix_core.requests import Line, Request
 
 MAX_BYTES = 4 * 2**20
 MAX_ROWS = 50_000
@@ -92,7 +92,7 @@ class Table:
             for op in found[row.op]:
                 self._rows[op, row.dtype].append(row)
 
-    def row_for(self, cell: Glance) -> Row | None:
+    def row_for(self, cell: ClaimedCell) -> Row | None:
         """The most exact row about the cell; of equals, the last."""
         rows = reversed(self._rows.get((cell.op, cell.dtype), []))
         about = (r for r in rows if r.direction in (None, cell.direction) and r.admits(cell.target))

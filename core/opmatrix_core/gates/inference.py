@@ -9,12 +9,12 @@ from opmatrix_core.gates import wording
 from opmatrix_core.gates.boundaries import Boundary, best_run, edges
 from opmatrix_core.gates.conditions import AXES, Axis, Condition, Point, locate
 from opmatrix_core.gates.fitting import fit
-from opmatrix_core.jobs import JobRequest, Line, Request
-from opmatrix_core.nouns import Direction, Dtype, Evidence, Model, Target, Verdict
+from opmatrix_core.jobs import JobRequest
+from opmatrix_core.nouns import Device, Direction, Dtype, Evidence, Model, Target, Verdict
 from opmatrix_core.policy import DEFAULT, Judgement, Policy
+from opmatrix_core.requests import Line, Request
 
 Works = Literal["valid", "runs"]
-Device = Literal["cuda", "cpu"]
 
 _UNKNOWN = "unknown, since no result shows it working or failing"
 _NO_GRADIENT = "does not apply, since the op has no gradient"
@@ -85,13 +85,13 @@ def infer(
     offered: Sequence[Target] = (),
 ) -> Gate:
     """`cells` are the subject's current ones, and `offered` the targets that could run it now."""
-    device = device or ("cpu" if {_device(cell.target) for cell in cells} == {"cpu"} else "cuda")
+    device = device or ("cpu" if {cell.target.device for cell in cells} == {"cpu"} else "cuda")
     notes = [
         f"Not part of this gate: {cell.judge(policy).verdict} on {cell.target}."
         for cell in cells
-        if device == "cuda" and _device(cell.target) == "cpu"
+        if device == "cuda" and cell.target.device == "cpu"
     ]
-    cells = sorted((c for c in cells if _device(c.target) == device), key=_oldest_first)
+    cells = sorted((c for c in cells if c.target.device == device), key=_oldest_first)
     if works is None and cells and all(cell.target.evidence != Evidence.RAN for cell in cells):
         works = "runs"
         notes.append(
@@ -120,7 +120,7 @@ def infer(
     if not sides.fits:
         return gate
     tried = {cell.target.key for cell in cells}
-    untried = [t for t in offered if _device(t) == device and t.key not in tried]
+    untried = [t for t in offered if t.device == device and t.key not in tried]
     # Compiling can show that an op fails, but never that it is valid.
     able = [t for t in untried if works == "runs" or t.evidence == Evidence.RAN]
     return _fitted(gate, sides, able)
@@ -232,10 +232,6 @@ def _has_no_gradient(cells: Sequence[Cell]) -> bool:
 def _unplaced(observation: Observation) -> Observation:
     summary = f"{observation.summary} Left out: its SM or a version is not recorded."
     return observation.model_copy(update={"works": None, "summary": summary})
-
-
-def _device(target: Target) -> Device:
-    return "cpu" if target.arch == "cpu" else "cuda"
 
 
 def _oldest_first(cell: Cell) -> list[tuple[int, ...]]:

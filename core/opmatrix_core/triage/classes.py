@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from opmatrix_core import same_case
 from opmatrix_core.nouns import DEPTHS, Model, Target
-from opmatrix_core.same_case import GROWTH, is_fault
+from opmatrix_core.policy import DEFAULT
+from opmatrix_core.same_case import GROWTH
 from opmatrix_core.triage.sightings import WHOLE, Dossier, Sighting, Trial
 
 Z_95 = 1.959964
@@ -107,7 +108,7 @@ def _mended(family: str, old: Sighting, now: Sighting) -> bool:
     if family not in now.finding.passing:
         return False
     fault, later = old.finding.runs.get(family), now.finding.runs.get(family)
-    if fault and later and is_fault(fault.outcome):
+    if fault and later and DEFAULT.is_fault(fault.outcome):
         by_case = fault.outcome.figures and later.outcome.figures
         return same_case.fixed(fault, later) and bool(by_case or not _deeper(old, now))
     # A run that looked less far, or ran out of memory on the large cases, proves no fix.
@@ -217,7 +218,7 @@ def _compared(now: Sighting, old: Sighting) -> Label:
 
 def _broke(family: str, old: Sighting, now: Sighting) -> bool:
     was, fault = old.finding.runs.get(family), now.finding.runs.get(family)
-    if not (was and fault and is_fault(fault.outcome)):
+    if not (was and fault and DEFAULT.is_fault(fault.outcome)):
         return not _deeper(now, old)
     by_case = was.outcome.figures and fault.outcome.figures
     return same_case.got_worse(was, fault) and bool(by_case or not _deeper(now, old))

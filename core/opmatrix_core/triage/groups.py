@@ -6,6 +6,7 @@ from datetime import date, datetime
 from typing import Literal
 
 from opmatrix_core.nouns import Model, digest
+from opmatrix_core.phrases import counted, first_few
 from opmatrix_core.triage.classes import Class, Label, Rate, classify
 from opmatrix_core.triage.sightings import Dossier, Fault, Place, Replay, Turn
 
@@ -70,14 +71,13 @@ class Group(Model):
     @property
     def extent(self) -> str:
         """Such as "6 failures on cpu, sm_90"."""
-        count = len(self.members)
         noun = "result" if self.kind is Class.FIXED else "failure"
-        archs = _some(sorted({member.place.target.arch for member in self.members}))
-        return f"{count:,} {noun}{'' if count == 1 else 's'} on {archs}"
+        archs = first_few(sorted({member.place.target.arch for member in self.members}), SHOWN)
+        return f"{counted(len(self.members), noun)} on {archs}"
 
     @property
     def examples(self) -> str:
-        return _some(list(dict.fromkeys(member.place.subject for member in self.members)))
+        return first_few(list(dict.fromkeys(one.place.subject for one in self.members)), SHOWN)
 
     @property
     def symptom(self) -> str:
@@ -113,9 +113,9 @@ class Triage(Model):
             return "Nothing needs attention."
         said = []
         if count := sum(group.open for group in self.groups):
-            said.append(f"{count:,} cause{' needs' if count == 1 else 's need'} attention.")
+            said.append(f"{counted(count, 'cause needs', 'causes need')} attention.")
         if left := self.unfinished:
-            said.append(f"{left:,} task{' has' if left == 1 else 's have'} not run.")
+            said.append(f"{counted(left, 'task has', 'tasks have')} not run.")
         return " ".join(said) or "No results to triage."
 
     @property
@@ -123,11 +123,6 @@ class Triage(Model):
         """Such as "2 new, 1 flaky, 1 muted"."""
         counts = Counter("muted" if group.muted_until else group.kind for group in self.groups)
         return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
-    return ", ".join(names[:SHOWN]) + more
 
 
 def group_id(dossier: Dossier) -> str:

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from opmatrix_core.jobs import Labels, Line, Request
+from opmatrix_core.jobs import Labels
 from opmatrix_core.nouns import Model
+from opmatrix_core.requests import Line, Request
 from opmatrix_core.triage.groups import ActionKind
 
 Text = Annotated[str, Field(max_length=4000, pattern=r"^[^\x00]*$")]

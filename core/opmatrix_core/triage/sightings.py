@@ -151,7 +151,7 @@ def of_cell(cell: Cell) -> Finding:
     faulty = [
         o
         for o in outcomes
-        if o.crashed or DEFAULT.fails(o) or (o.refused and (refuses or o.family == ORDINARY))
+        if DEFAULT.is_fault(o) or (o.refused and (refuses or o.family == ORDINARY))
     ]
     passing = frozenset(o.family for o in outcomes if o.judged) - {o.family for o in faulty}
     unseen = {o.family: o.unjudged + o.refused for o in outcomes}

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from opmatrix_kernels.op import Sample
-from opmatrix_kernels.scan.aten import Routine
+from opmatrix_kernels.scan.routines import Routine
 from opmatrix_kernels.scan.sampling import SHORT_RANGE
 from opmatrix_kernels.scan.sites import Site
 

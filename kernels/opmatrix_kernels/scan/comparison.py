@@ -16,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from opmatrix_kernels import private, trees
 from opmatrix_kernels.devices.errors import Recoverable, first_line
 from opmatrix_kernels.op import Sample
-from opmatrix_kernels.scan import sampling, twins
+from opmatrix_kernels.scan import module_passes, sampling
+from opmatrix_kernels.scan.module_passes import Key, Pass, Passage, Tensors
 from opmatrix_kernels.scan.sites import modules_running
-from opmatrix_kernels.scan.twins import Key, Pass, Passage, Tensors
 
 _MASK = -1e30  # each dtype has its own lowest value
 
@@ -89,7 +89,7 @@ class Comparison:
             return
         with (attempt := Recoverable()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            narrow, wide = (twins.passages(given, wide) for wide in (False, True))
+            narrow, wide = (module_passes.passages(given, wide) for wide in (False, True))
             worst: dict[str, Difference] = {}
             for one in _differences(narrow, wide):
                 worst[one.module] = max(worst.get(one.module, one), one, key=lambda x: x.enters)

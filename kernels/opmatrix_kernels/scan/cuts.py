@@ -15,8 +15,8 @@ from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.oracle import float64
-from opmatrix_kernels.scan.aten import Aten, signature
 from opmatrix_kernels.scan.piece import BYTES_PER_ELEMENT, ends, most
+from opmatrix_kernels.scan.routines import Aten, signature
 
 _ATTEMPTS = 32
 _READINGS = 8  # of one axis, where several inputs' axes have its length

@@ -13,9 +13,9 @@ from torch import Tensor, UntypedStorage
 from opmatrix_kernels import private
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.scan import sampling
-from opmatrix_kernels.scan.aten import Routine
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.names import is_parameter
+from opmatrix_kernels.scan.routines import Routine
 from opmatrix_kernels.scan.sites import Site
 
 COMPILED = Routine("a compiled region")

@@ -15,11 +15,11 @@ from opmatrix_kernels.numbers.formats import TORCH_DTYPES, format_of
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops.definitions import DEFINITIONS
 from opmatrix_kernels.scan import likeness, pieces
-from opmatrix_kernels.scan.aten import Aten, signature
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.foreign import COMPILED
 from opmatrix_kernels.scan.judging import Judged, judge_call, unjudged
 from opmatrix_kernels.scan.likeness import Features
+from opmatrix_kernels.scan.routines import Aten, signature
 from opmatrix_kernels.scan.sites import Site
 
 # Experts, time steps and lengths make shapes without end. Past this many at one line, a call

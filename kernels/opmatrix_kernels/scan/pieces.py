@@ -13,9 +13,9 @@ from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.ops.definitions import DEFINITIONS
 from opmatrix_kernels.scan import attention, cuts, products, sampling
-from opmatrix_kernels.scan.aten import Aten, only
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.piece import BYTES_PER_ELEMENT, Formula, Piece, ends
+from opmatrix_kernels.scan.routines import Aten, only
 
 _ENTRIES = 8  # of a call on lists. One kernel takes them all alike.
 

@@ -24,7 +24,6 @@ from opmatrix_kernels.cases.recorder import Recorder
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.private import OpOverload
 from opmatrix_kernels.scan import foreign, gradients, sampling
-from opmatrix_kernels.scan.aten import Aten, Routine, aten
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.comparison import Comparison
 from opmatrix_kernels.scan.hazards.lookout import Lookout
@@ -32,6 +31,7 @@ from opmatrix_kernels.scan.ledger import Ledger
 from opmatrix_kernels.scan.memory import Memory
 from opmatrix_kernels.scan.names import Names
 from opmatrix_kernels.scan.ranges import Ranges
+from opmatrix_kernels.scan.routines import Aten, Routine, aten
 from opmatrix_kernels.scan.schedule import Schedule
 from opmatrix_kernels.scan.sites import Sites, is_nested
 

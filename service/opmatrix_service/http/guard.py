@@ -17,7 +17,7 @@ from opmatrix_core.settings import is_loopback
 from opmatrix_core.tokens import POWERS, Role
 from opmatrix_service.db.store import Store
 from opmatrix_service.http import tokens
-from opmatrix_service.http.throttle import InTurns
+from opmatrix_service.http.batching import Batched
 
 COOKIE = "opmatrix_session"
 BODY_LIMIT = 2**20
@@ -53,7 +53,7 @@ class Guard:
         self.store = store
         self.loopback = loopback  # whether the service listens on loopback alone
         self.limits = limits
-        self._identify = InTurns(partial(tokens.identify_all, store, kind="bearer"), most=500)
+        self._identify = Batched(partial(tokens.identify_all, store, kind="bearer"), most=500)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

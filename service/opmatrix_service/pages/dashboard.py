@@ -9,9 +9,9 @@ from opmatrix_service.pages.views import (
     decisions,
     faults,
     fleet,
-    frame,
     jobs,
     matrix,
+    public,
     triage,
     workloads,
 )
@@ -20,7 +20,7 @@ from opmatrix_service.pages.visit import visit_of
 BODY_LIMITS = workloads.BODY_LIMITS
 
 router = APIRouter()
-for view in (matrix, cell, faults, workloads, triage, jobs, fleet, decisions, frame):
+for view in (matrix, cell, faults, workloads, triage, jobs, fleet, decisions, public):
     router.include_router(view.router)
 
 

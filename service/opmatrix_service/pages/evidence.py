@@ -39,7 +39,7 @@ class Shown(NamedTuple):
 def show(cell: Cell, policy: Policy, witness: Callable[[str], Exhibit]) -> Shown:
     """`witness` fetches the program that lists of cells leave out."""
     found = finding(cell, policy)
-    failing = [o for name in found.failing for o in cell.outcomes if o.family == name]
+    failing = cell.outcomes_of(found.failing)
     others = [o for o in cell.outcomes if o.family not in found.failing]
     others.sort(key=lambda outcome: (outcome.family != ORDINARY, outcome.family))
     fullest = sorted(others, key=lambda outcome: -len(outcome.curve))[:1]

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from opmatrix_core import cards
-from opmatrix_core.answers import Mark, Matrix, Row, arch_title, called, sources, word
+from opmatrix_core.answers import arch_title, called, sources, word
+from opmatrix_core.matrix import Mark, Matrix, Row
 from opmatrix_core.nouns import DIRECTIONS, Evidence, Target, Verdict
 from opmatrix_service.pages.links import Published, Served
 from opmatrix_service.pages.render import SIGNS, described, strongest_first, style

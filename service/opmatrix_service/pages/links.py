@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import urlencode
 
-from opmatrix_core.answers import MatrixQuery
+from opmatrix_core.matrix import MatrixQuery
 from opmatrix_core.nouns import Target, digest
 from opmatrix_core.policy import DEFAULT
 

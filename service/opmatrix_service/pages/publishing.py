@@ -8,9 +8,10 @@ from typing import Protocol
 
 from opmatrix_core import spelling
 from opmatrix_core.anonymity import anonymous
-from opmatrix_core.answers import Matrix, Row, concern, in_order
+from opmatrix_core.answers import in_order
 from opmatrix_core.cells import Cell, Exhibit
 from opmatrix_core.errors import NotFound, OpmatrixError
+from opmatrix_core.matrix import Matrix, Row, concern
 from opmatrix_core.nouns import DIRECTIONS
 from opmatrix_service.pages.evidence import show
 from opmatrix_service.pages.grid import Grid

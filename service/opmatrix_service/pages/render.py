@@ -10,9 +10,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from opmatrix_core import allowances, coverage, harm, judges, reasons
-from opmatrix_core.answers import NO_GRADIENT, arch_title, called, find_out, sources, word
+from opmatrix_core.answers import arch_title, called, find_out, sources, word
 from opmatrix_core.families import DESCRIPTIONS
+from opmatrix_core.matrix import NO_GRADIENT
 from opmatrix_core.nouns import DEPTHS, DIRECTIONS, DTYPES, Evidence, Target
+from opmatrix_core.phrases import counted
 from opmatrix_core.policy import DEFAULT, FLOOR, POLICIES
 from opmatrix_service.pages.links import is_web_address, url
 
@@ -75,10 +77,6 @@ def _excess(excess: float) -> str:
     return f"≤ {excess:.3g}" if 0 < excess <= FLOOR else f"{excess:.3g}"
 
 
-def _counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def _short_size(size: int) -> str:
     """For a power of two."""
     return f"{size:,}" if size < 2**20 else f"{size >> 20:,} Mi"
@@ -101,7 +99,7 @@ _templates.filters |= {
     "when": _when,
     "span": _span,
     "excess": _excess,
-    "counted": _counted,
+    "counted": counted,
     "short_size": _short_size,
     "breakable": _breakable,
     "harm": harm.in_words,

@@ -12,8 +12,8 @@ from starlette.datastructures import ImmutableMultiDict
 
 from opmatrix_core import cards
 from opmatrix_core.errors import OpmatrixError, explain
-from opmatrix_core.jobs import listed
 from opmatrix_core.nouns import digest
+from opmatrix_core.requests import listed
 from opmatrix_service.http.guard import from_own_page
 from opmatrix_service.pages.links import Served, url
 from opmatrix_service.pages.render import CONTENT_POLICY, render

@@ -8,8 +8,8 @@ from sqlalchemy import Connection
 
 from opmatrix_core import spelling
 from opmatrix_core.audit import findings
+from opmatrix_core.audit.claimed_cells import ClaimedCell, claimed_cell
 from opmatrix_core.audit.findings import Audit, AuditQuery, TableAudit
-from opmatrix_core.audit.glances import Glance, glance
 from opmatrix_core.audit.table import Row
 from opmatrix_core.cells import Cell
 from opmatrix_core.errors import NotFound, OpmatrixError
@@ -44,7 +44,7 @@ def audit(store: Store, query: AuditQuery) -> Audit:
         own = cells.of_job(db, selection, query.job) if query.job else cells.own(db, selection)
         theirs = precedence.shipped_cells(db, selection, False if query.job else None)
         kept = policy == DEFAULT and not (query.job or cells.singles_out_builds(db, selection))
-        opened = (glance(cell, policy) for cell in (theirs if kept else own | theirs))
+        opened = (claimed_cell(cell, policy) for cell in (theirs if kept else own | theirs))
         seen = chain(_kept(db, selection, own) if kept else (), opened)
         result = findings.audit(_meant(seen, query, table), (own | theirs).ops, table, policy)
     if not result.claims:
@@ -52,7 +52,7 @@ def audit(store: Store, query: AuditQuery) -> Audit:
     return result
 
 
-def _kept(db: Connection, selection: Selection, own: LazyCells) -> Iterator[Glance]:
+def _kept(db: Connection, selection: Selection, own: LazyCells) -> Iterator[ClaimedCell]:
     """By the judgements that are kept beside the current cells."""
     table, targets = tables.cells, {target.key: target for target in own.targets}
     named = table.c["op", "dtype", "direction", "target", "verdict", "no_gradient"]
@@ -62,7 +62,9 @@ def _kept(db: Connection, selection: Selection, own: LazyCells) -> Iterator[Glan
         for body, op, dtype, way, key, verdict, none in some:
             claim = _Claimed.model_validate_json(body).claim
             whole = partial(Cell.model_validate_json, body)
-            yield Glance(op, dtype, way, targets[key], claim, Verdict(verdict), bool(none), whole)
+            yield ClaimedCell(
+                op, dtype, way, targets[key], claim, Verdict(verdict), bool(none), whole
+            )
 
 
 def _check_names(names: Names, table: Sequence[Row]) -> None:
@@ -74,7 +76,9 @@ def _check_names(names: Names, table: Sequence[Row]) -> None:
             raise OpmatrixError(f"{row.place.capitalize() or 'Claims'}: {error}") from error
 
 
-def _meant(found: Iterable[Glance], query: AuditQuery, table: Sequence[Row]) -> Iterable[Glance]:
+def _meant(
+    found: Iterable[ClaimedCell], query: AuditQuery, table: Sequence[Row]
+) -> Iterable[ClaimedCell]:
     """As everywhere, a PyTorch op means eager PyTorch unless a backend is named."""
     named = {spelling.DEFAULT_BACKEND, *(row.backend for row in table)}
     if query.backend:

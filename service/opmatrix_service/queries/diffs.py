@@ -1,28 +1,24 @@
-"""Finding the two sides of a diff, and a cell's history."""
+"""Finding the two sides of a diff."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from opmatrix_core import spelling
 from opmatrix_core.current import as_run
 from opmatrix_core.diff import BASELINE, Diff, DiffQuery, compare
-from opmatrix_core.errors import NotFound, OpmatrixError, TooLarge
+from opmatrix_core.errors import NotFound, OpmatrixError
 from opmatrix_core.lazy_cells import LazyCells
-from opmatrix_core.timeline import Timeline, TimelineQuery, timelines
 from opmatrix_service.db.store import Store
-from opmatrix_service.db.tables.results import results, targets
+from opmatrix_service.db.tables.results import results
 from opmatrix_service.results import cells, judgements, precedence
 from opmatrix_service.results.baselines import Baselines
 from opmatrix_service.results.garbage import collected_rarely
 from opmatrix_service.results.names import Names
 from opmatrix_service.results.selection import Selection, starting
-
-MAX_HISTORY = 20_000
 
 _KEYS = ("job", "commit", "target", "arch", "backend", "version", "cuda")
 _HELP = (
@@ -47,22 +43,6 @@ def diff(store: Store, query: DiffQuery) -> Diff:
             before, a_chose = _side(db, query.a, selection, query.shipped)
         strict = query.like_for_like or query.a == BASELINE
         return compare(query.a, query.b, before, after, policy, strict, a_chose or b_chose)
-
-
-@collected_rarely()
-def history(store: Store, query: TimelineQuery) -> list[Timeline]:
-    policy = spelling.policy(query.policy)
-    with judgements.reading(store) as db:
-        listed = select(*results.c["serial", "op", "dtype"], targets.c.arch, results.c.direction)
-        where = Selection.of(db, query).condition(db, results)
-        runs = db.execute(listed.join(targets).where(where).limit(MAX_HISTORY + 1)).all()
-        if len(runs) > MAX_HISTORY:
-            raise TooLarge(f"That is over {MAX_HISTORY:,} runs. Narrow it by op, dtype or arch.")
-        serials: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        for serial, *key in runs:
-            serials[tuple(key)].append(serial)
-        opened = (cells.by_serial(db, serials[key]) for key in sorted(serials))
-        return [line for found in opened for line in timelines(found, policy)]
 
 
 def _opened_once(side: LazyCells) -> LazyCells:

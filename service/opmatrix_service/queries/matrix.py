@@ -8,7 +8,11 @@ from sqlalchemy import Connection, func, select
 
 from opmatrix_core import judges, searching, spelling
 from opmatrix_core.anonymity import anonymous
-from opmatrix_core.answers import (
+from opmatrix_core.answers import in_order, word
+from opmatrix_core.cells import Cell
+from opmatrix_core.errors import OpmatrixError
+from opmatrix_core.formats import FORMATS
+from opmatrix_core.matrix import (
     NO_GRADIENT,
     Brief,
     Mark,
@@ -16,13 +20,8 @@ from opmatrix_core.answers import (
     MatrixQuery,
     Row,
     brief,
-    in_order,
     is_extreme,
-    word,
 )
-from opmatrix_core.cells import Cell
-from opmatrix_core.errors import OpmatrixError
-from opmatrix_core.formats import FORMATS
 from opmatrix_core.nouns import DIRECTIONS, DTYPES, Dtype, Target, Verdict
 from opmatrix_core.policy import DEFAULT, Policy
 from opmatrix_service.db.store import Store

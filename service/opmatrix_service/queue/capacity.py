@@ -30,7 +30,7 @@ class Stock:
 
 
 @dataclass
-class Supply:
+class Capacity:
     """The workers that offer one target."""
 
     target: Target
@@ -47,18 +47,18 @@ def available(store: Store) -> ColumnElement[bool]:
     return and_(online(store), workers.c.quarantine == "")
 
 
-def by_target(db: Connection, store: Store, host: str = "") -> dict[str, Supply]:
+def by_target(db: Connection, store: Store, host: str = "") -> dict[str, Capacity]:
     query = select(offers, workers.c.slots).join(workers).where(available(store))
     offered = db.execute(query.where(workers.c.host == host) if host else query).all()
-    supplies = {key: Supply(t) for key, t in described(db, (o.target for o in offered)).items()}
+    capacities = {key: Capacity(t) for key, t in described(db, (o.target for o in offered)).items()}
     for offer in offered:
-        supply = supplies[offer.target]
-        supply.slots += offer.slots
-        supply.workers.add(offer.worker)
-        stock = supply.editions.setdefault(Edition(offer.build, offer.judge), Stock())
+        capacity = capacities[offer.target]
+        capacity.slots += offer.slots
+        capacity.workers.add(offer.worker)
+        stock = capacity.editions.setdefault(Edition(offer.build, offer.judge), Stock())
         stock.installed = max(stock.installed, offer.installed)
         stock.catalogs.add(offer.catalog)
-    return supplies
+    return capacities
 
 
 def ops_of(db: Connection, ids: Iterable[str]) -> dict[str, set[str]]:

@@ -46,13 +46,13 @@ def plan(db: Connection, store: Store, job: Row[Any]) -> None:
     keys = db.scalars(select(tasks.c.target).where(tasks.c.job == job.id).distinct())
     planned = list(cells.described(db, keys).values())
     lacking = selector.unmet(planned)
-    supplies = [
+    capacities = [
         offered
         for offered in capacity.by_target(db, store, request.host).values()
         if selector.admits(offered.target) and any(want.admits(offered.target) for want in lacking)
     ]
     cost = _costs(db, request.depth)
-    planned += [each.target for each in supplies if _plan_target(db, job, request, each, cost)]
+    planned += [each.target for each in capacities if _plan_target(db, job, request, each, cost)]
     db.execute(update(jobs).where(jobs.c.id == job.id).values(unmet=bool(selector.unmet(planned))))
     finish_if_done(db, job.id)
 
@@ -72,22 +72,22 @@ def finish_if_done(db: Connection, job: str) -> None:
     db.execute(_FINISH, {"name": job, "ended": time.time(), "state": "finished"})
 
 
-def outdated(db: Connection, store: Store) -> list[tuple[Row[Any], str, capacity.Supply]]:
+def outdated(db: Connection, store: Store) -> list[tuple[Row[Any], str, capacity.Capacity]]:
     """The jobs that wait for a build which has gone, its target, and what has taken its place."""
-    supplies = cache(lambda host: capacity.by_target(db, store, host))
+    capacities = cache(lambda host: capacity.by_target(db, store, host))
     found = []
     for name, target, host, *edition in db.execute(_PINNED).all():
-        offered = supplies(host).get(target)
+        offered = capacities(host).get(target)
         if not (offered and capacity.Edition(*edition) in offered.editions):
             job = db.execute(select(jobs).filter_by(id=name)).one()
-            if offered := offered or _successor(db, job, target, supplies(host).values()):
+            if offered := offered or _successor(db, job, target, capacities(host).values()):
                 found.append((job, target, offered))
     return found
 
 
 def _successor(
-    db: Connection, job: Row[Any], key: str, online: Iterable[capacity.Supply]
-) -> capacity.Supply | None:
+    db: Connection, job: Row[Any], key: str, online: Iterable[capacity.Capacity]
+) -> capacity.Capacity | None:
     """Where a target's workers have all been upgraded. One that is only offline may come back."""
     if db.execute(select(offers).filter_by(target=key)).first():
         return None
@@ -96,7 +96,7 @@ def _successor(
     return next((s for s in online if lineage.line(s.target) == line and admits(s.target)), None)
 
 
-def _start_over(db: Connection, job: Row[Any], key: str, offered: capacity.Supply) -> None:
+def _start_over(db: Connection, job: Row[Any], key: str, offered: capacity.Capacity) -> None:
     """A job judges one build on each target, so what it has done on another does not count."""
     for table in (tasks, shards):
         db.execute(delete(table).filter_by(job=job.id, target=key))
@@ -123,7 +123,7 @@ def _plan_target(
     db: Connection,
     job: Row[Any],
     request: JobRequest,
-    offered: capacity.Supply,
+    offered: capacity.Capacity,
     cost: Callable[[Target, Work], float],
 ) -> bool:
     """Says whether the target has any of the job's ops."""
@@ -159,7 +159,7 @@ def _plan_target(
 
 
 def _preference(
-    offered: capacity.Supply, wanted: dict[str, set[str]], edition: capacity.Edition
+    offered: capacity.Capacity, wanted: dict[str, set[str]], edition: capacity.Edition
 ) -> tuple[object, ...]:
     """Where workers differ: today's judge, the most ops, and the build that was installed last."""
     stock = offered.editions[edition]

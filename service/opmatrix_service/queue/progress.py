@@ -11,6 +11,7 @@ from opmatrix_core import spelling
 from opmatrix_core.answers import in_order
 from opmatrix_core.jobs import Abandoned, Job, JobRequest
 from opmatrix_core.nouns import Evidence, Target
+from opmatrix_core.phrases import first_few
 from opmatrix_core.selectors import Selector
 from opmatrix_service.db.store import Store
 from opmatrix_service.db.tables.fleet import catalogs, offers
@@ -71,11 +72,11 @@ def describe(db: Connection, store: Store, job: Row[Any]) -> Job:
         begun = {tally.target for tally in tallies if tally.state != "todo"}
         never = Selector.of(request).unmet(list(targets.values()))
         unrun = [*map(str, never), *(str(targets[key]) for key in sorted(busy - begun))]
-        notes += [f"Cancelled before anything ran on {_some(unrun)}."] if unrun else []
+        notes += [f"Cancelled before anything ran on {first_few(unrun, LISTED)}."] if unrun else []
     if state == "open":
-        supplies = capacity.by_target(db, store, request.host)
-        stranded = _stranded(db, job.id, busy, supplies)
-        waiting = _waiting(request, targets, stranded, supplies)
+        capacities = capacity.by_target(db, store, request.host)
+        stranded = _stranded(db, job.id, busy, capacities)
+        waiting = _waiting(request, targets, stranded, capacities)
         state = "waiting" if busy <= stranded else "running" if started else "queued"
         if state == "running" and cost["done"]:
             left = (time.time() - started) * cost["todo"] / cost["done"]
@@ -103,10 +104,10 @@ def describe(db: Connection, store: Store, job: Row[Any]) -> Job:
 
 
 def _stranded(
-    db: Connection, job: str, busy: Collection[str], supplies: Mapping[str, capacity.Supply]
+    db: Connection, job: str, busy: Collection[str], capacities: Mapping[str, capacity.Capacity]
 ) -> set[str]:
     """The targets with work left, none of which an online worker can take."""
-    online = {worker for key in busy if key in supplies for worker in supplies[key].workers}
+    online = {worker for key in busy if key in capacities for worker in capacities[key].workers}
     able = db.scalars(_ABLE, {"job": job, "workers": list(online), "targets": list(busy)})
     return set(busy) - set(able)
 
@@ -115,27 +116,27 @@ def _waiting(
     request: JobRequest,
     targets: Mapping[str, Target],
     stranded: Collection[str],
-    supplies: Mapping[str, capacity.Supply],
+    capacities: Mapping[str, capacity.Capacity],
 ) -> str:
     def named(want: Selector) -> str:
-        present = any(want.admits(offered.target) for offered in supplies.values())
+        present = any(want.admits(offered.target) for offered in capacities.values())
         return f"these ops on {want}" if present else str(want)
 
     missing = [named(want) for want in Selector.of(request).unmet(list(targets.values()))]
     missing += [
-        f"the remaining ops on {targets[key]}" if key in supplies else str(targets[key])
+        f"the remaining ops on {targets[key]}" if key in capacities else str(targets[key])
         for key in sorted(stranded)
     ]
     if not missing:
         return ""
     on_host = f" on host {request.host}" if request.host else ""
     workers: dict[str, set[str]] = {}
-    for offered in supplies.values():
+    for offered in capacities.values():
         if offered.target.evidence is Evidence.RAN:
             workers.setdefault(offered.target.arch, set()).update(offered.workers)
     online = ", ".join(f"{arch} ({len(ids)})" for arch, ids in sorted(workers.items()))
-    now = f"online now: {online}" if supplies else "none is online. Start one with `opmatrix up`"
-    return f"No worker{on_host} has {_some(missing)}. The job waits for one; {now}."
+    now = f"online now: {online}" if capacities else "none is online. Start one with `opmatrix up`"
+    return f"No worker{on_host} has {first_few(missing, LISTED)}. The job waits for one; {now}."
 
 
 def _notes(db: Connection, job: str, request: JobRequest, counts: Counter[str]) -> list[str]:
@@ -145,10 +146,7 @@ def _notes(db: Connection, job: str, request: JobRequest, counts: Counter[str]) 
     if counts and request.ops != ["*"]:
         planned = set(db.scalars(select(tasks.c.op).where(tasks.c.job == job).distinct()))
         if absent := [name for name in request.ops if not spelling.matching([name], planned)]:
-            notes.append(f"Left out, since none of the job's targets has it: {_some(absent)}.")
+            notes.append(
+                f"Left out, since none of the job's targets has it: {first_few(absent, LISTED)}."
+            )
     return notes
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
-    return ", ".join(names[:LISTED]) + more

@@ -136,7 +136,7 @@ def fleet(store: Store) -> Fleet:
             .group_by(shards.c.target, shards.c.state, shards.c.worker)
         ).all()
         targets = cells.described(db, (row.target for row in (*offered, *live)))
-        supplies = capacity.by_target(db, store)
+        capacities = capacity.by_target(db, store)
         listed = select(workers, capacity.online(store).label("online"))
         registered = db.execute(listed.order_by(workers.c.host, workers.c.device)).all()
     theirs: dict[str, list[Target]] = defaultdict(list)
@@ -169,7 +169,7 @@ def fleet(store: Store) -> Fleet:
                 target=target,
                 queued=load[target.key, "queued"],
                 running=load[target.key, "held"],
-                workers=len(supplies[target.key].workers) if target.key in supplies else 0,
+                workers=len(capacities[target.key].workers) if target.key in capacities else 0,
             )
             for target in sorted({targets[key] for key, _ in load}, key=in_order)
         ],

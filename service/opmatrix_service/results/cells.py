@@ -188,4 +188,4 @@ def witness(store: Store, ref: WitnessRef) -> Exhibit:
 
 def _outcome(cell: Cell, family: str) -> Outcome | None:
     wanted = [family] if family else cell.judge().failing or [o.family for o in cell.outcomes]
-    return next((o for name in wanted for o in cell.outcomes if o.family == name), None)
+    return next(iter(cell.outcomes_of(wanted)), None)

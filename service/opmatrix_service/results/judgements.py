@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, func, select, update
 
-from opmatrix_core import answers, current, harm, judges, lineage, policy, reasons, same_case
+from opmatrix_core import current, harm, judges, lineage, matrix, policy, reasons, same_case
 from opmatrix_core.cells import Cell
 from opmatrix_core.lazy_cells import few_at_a_time
 from opmatrix_core.nouns import digest
@@ -68,6 +68,6 @@ def _back_from_the_future(db: Connection) -> set[current.Key]:
 
 @cache
 def _rules() -> str:
-    modules = (answers, current, harm, lineage, policy, reasons, same_case)
+    modules = (current, harm, lineage, matrix, policy, reasons, same_case)
     sources = (Path(str(module.__file__)).read_text(encoding="utf-8") for module in modules)
     return digest("".join((judges.installed(), *sources)))

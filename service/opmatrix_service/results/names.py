@@ -9,9 +9,9 @@ from sqlalchemy import Connection, select
 from opmatrix_core import spelling
 from opmatrix_core.cells import Where
 from opmatrix_core.errors import OpmatrixError
-from opmatrix_core.jobs import listed
 from opmatrix_core.nouns import Target
 from opmatrix_core.opinfo_names import NAMES
+from opmatrix_core.requests import listed
 from opmatrix_core.selectors import Selector
 from opmatrix_service.db.tables.results import ops as known_ops
 from opmatrix_service.db.tables.results import targets

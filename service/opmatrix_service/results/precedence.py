@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, select
 
-from opmatrix_core.answers import Brief
 from opmatrix_core.cells import Cell
 from opmatrix_core.lazy_cells import LazyCells
+from opmatrix_core.matrix import Brief
 from opmatrix_core.nouns import Evidence, Target
 from opmatrix_core.policy import Policy
 from opmatrix_service.db.tables import results as tables

@@ -8,8 +8,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, and_, func, select
 
 from opmatrix_core import spelling
-from opmatrix_core.answers import Brief
 from opmatrix_core.cells import Cell, Where
+from opmatrix_core.matrix import Brief
 from opmatrix_core.nouns import DIRECTIONS, DTYPES, Target
 from opmatrix_core.selectors import Selector
 from opmatrix_service.db.tables.results import targets

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from opmatrix_core import current, judges
-from opmatrix_core.answers import Brief, Mark, brief
 from opmatrix_core.cells import Cell
+from opmatrix_core.matrix import Brief, Mark, brief
 from opmatrix_core.nouns import Dtype, Target
 from opmatrix_core.policy import DEFAULT, Policy
 from opmatrix_service.results.archive import Archive

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, select, update
 
 from opmatrix_core import current, lineage, reasons
-from opmatrix_core.answers import concern
 from opmatrix_core.cells import Cell
 from opmatrix_core.current import Key
+from opmatrix_core.matrix import concern
 from opmatrix_service.db.engines import upsert
 from opmatrix_service.db.tables.results import cells, results
 from opmatrix_service.results.encoding import as_text

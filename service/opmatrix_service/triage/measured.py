@@ -14,6 +14,7 @@ from opmatrix_core import current, lineage
 from opmatrix_core.cells import Cell
 from opmatrix_core.nouns import DEPTHS, Evidence, Target
 from opmatrix_core.selectors import Selector
+from opmatrix_core.timeline import BAD
 from opmatrix_core.triage import sightings
 from opmatrix_core.triage.sightings import Dossier, Finding, Place, Sighting, Turn
 from opmatrix_service.db.tables import results as tables
@@ -23,7 +24,6 @@ from opmatrix_service.results.baselines import Baselines
 from opmatrix_service.results.selection import Condition, Selection
 from opmatrix_service.triage.runs import Runs, of_commit
 
-_BAD = ("crashed", "wrong", "limited", "unsupported")
 _RERUNS = select(triage_jobs).filter_by(kind="rerun")
 
 
@@ -31,7 +31,7 @@ class _Source:
     """Some jobs' results or, with no jobs, the current cells."""
 
     def __init__(self, db: Connection, jobs: Collection[str], targets: Iterable[Target]) -> None:
-        self._db, self._jobs = db, jobs
+        self._db = db
         self.c = (tables.results if jobs else tables.cells).c
         self._where: Condition = self.c.target.in_([target.key for target in targets])
         if jobs:
@@ -88,7 +88,7 @@ class Measured:
         """A valid cell matters only if it may have been fixed."""
         source, old = _Source(self._db, self._tested.jobs, [target]), tables.results.alias().c
         failed_once = exists().where(
-            old.verdict.in_(_BAD),
+            old.verdict.in_(BAD),
             *(old[name] == source.c[name] for name in ("op", "dtype", "direction")),
             # Joined to nothing, so that SQLite goes by the verdict's index.
             old.target.concat("").in_([other.key for other in self._alike(target)]),

@@ -11,7 +11,7 @@ import torch
 from torch.testing._internal import common_cuda
 
 from opmatrix_core.audit import findings, patching, source
-from opmatrix_core.audit.glances import glance
+from opmatrix_core.audit.claimed_cells import glance
 from opmatrix_core.formats import FORMATS
 from opmatrix_core.nouns import DIRECTIONS
 from opmatrix_core.policy import DEFAULT

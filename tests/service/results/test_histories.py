@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from opmatrix import Client, failing
+from opmatrix import Client, job_checks
 from opmatrix_core.outcomes import Case
 from opmatrix_service.pruning import prune
 from tests.library import FAMILIES, VARIANTS, Build, case, run
@@ -76,7 +76,7 @@ class History:
             assert failed & model.passed, "a regression is of a case that once passed"
         elif model.judge is None and not model.faults:
             assert not failed & model.last, "a case that passed last time has regressed"
-        green = failing.exit_code(self.client, job, ["regression"]) == 0
+        green = job_checks.exit_code(self.client, job, ["regression"]) == 0
         assert green == (model.judge is None and not regressed), "nothing to compare is no pass"
 
     def prune(self):

@@ -1,7 +1,7 @@
 import gzip
 import json
 
-from opmatrix_core.answers import brief
+from opmatrix_core.matrix import brief
 from opmatrix_core.policy import DEFAULT, POLICIES
 from opmatrix_service.results import archive, shipped
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from opmatrix import Client, failing
+from opmatrix import Client, job_checks
 from opmatrix_core import judges, reports
 from opmatrix_service.pruning import prune
 from opmatrix_service.results import archive
@@ -36,7 +36,7 @@ def classes(client, **scope):
 
 
 def check(client, job, *kinds):
-    return failing.exit_code(client, job, kinds or ["regression"])
+    return job_checks.exit_code(client, job, kinds or ["regression"])
 
 
 @pytest.mark.parametrize("depth", ["quick", "standard"])

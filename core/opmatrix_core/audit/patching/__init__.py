@@ -12,7 +12,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from opmatrix_core.audit import source
-from opmatrix_core.audit.findings import Finding, Kind, device_of
+from opmatrix_core.audit.findings import Finding, Kind
 from opmatrix_core.audit.patching import dtypes, gates, skips
 from opmatrix_core.audit.patching.edits import Editor, NotPlain
 from opmatrix_core.audit.source import Entry, Module
@@ -112,7 +112,7 @@ class _Amendment:
         """By each finding's `id`, why it is left. Nothing for those that are settled."""
         alike: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
         for one in findings:
-            alike[one.kind, one.test, one.dtype, one.direction, device_of(one.target)].append(one)
+            alike[one.kind, one.test, one.dtype, one.direction, one.target.device].append(one)
         agreed = []
         for group in alike.values():
             if {one.op for one in group} == set(self._entry.ops):
@@ -128,7 +128,7 @@ class _Amendment:
         for one in findings:
             try:
                 if gate := self._gate(one):
-                    wanted[device_of(one.target), one.direction][FORMATS[one.dtype].torch] = gate
+                    wanted[one.target.device, one.direction][FORMATS[one.dtype].torch] = gate
             except NotPlain as error:
                 self._leave([one], str(error))
         try:
@@ -139,7 +139,7 @@ class _Amendment:
 
     def _gate(self, finding: Finding) -> str | None:
         """Under which its dtype is to be listed. None if this table agrees already."""
-        device, adding = device_of(finding.target), finding.kind is Kind.UNCLAIMED
+        device, adding = finding.target.device, finding.kind is Kind.UNCLAIMED
         barred = not dtypes.has_backward(self._entry) or FORMATS[finding.dtype].quantised
         if finding.direction == "backward" and barred:
             raise NotPlain("OpInfo rules its gradient out, whatever the dtypes")
@@ -172,7 +172,7 @@ class _Amendment:
             if any(skip.test == one.test and skip.passes is False for skip in same):
                 self._leave([one], "the test still fails on another target")
             else:
-                stale[one.test, device_of(one.target), FORMATS[one.dtype].torch].append(one)
+                stale[one.test, one.target.device, FORMATS[one.dtype].torch].append(one)
         try:
             done, why = (
                 skips.edit(self._editor, self._entry, stale),
@@ -184,11 +184,11 @@ class _Amendment:
 
     def _alike(self, finding: Finding) -> list[Cell]:
         """The results of its dtype, direction and device."""
-        about = finding.dtype, finding.direction, device_of(finding.target)
+        about = finding.dtype, finding.direction, finding.target.device
         return [
             cell
             for cell in self._cells
-            if (cell.dtype, cell.direction, device_of(cell.target)) == about
+            if (cell.dtype, cell.direction, cell.target.device) == about
         ]
 
     def _leave(self, findings: list[Finding], reason: str) -> None:

@@ -21,9 +21,9 @@ from opmatrix_kernels import private
 from opmatrix_kernels.numbers.formats import format_of
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.scan import sampling
-from opmatrix_kernels.scan.aten import Routine
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.hazards.headroom import CLOSE
+from opmatrix_kernels.scan.routines import Routine
 from opmatrix_kernels.scan.sampling import SHORT_RANGE
 from opmatrix_kernels.scan.sites import Site, Sites
 

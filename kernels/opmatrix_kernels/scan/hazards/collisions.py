@@ -15,10 +15,10 @@ from opmatrix_kernels.numbers.formats import format_of
 from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.scan import sampling
-from opmatrix_kernels.scan.aten import Aten
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.hazards.findings import Finding, Findings, called
 from opmatrix_kernels.scan.names import Names
+from opmatrix_kernels.scan.routines import Aten
 
 _INDICES = (torch.int32, torch.int64)  # shorter integers are pixels or sound
 _STEPS = 7  # equal ones, that make values evenly spaced

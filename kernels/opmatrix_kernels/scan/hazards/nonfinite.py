@@ -20,11 +20,11 @@ from opmatrix_kernels.numbers.formats import format_of
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.scan import products, sampling
-from opmatrix_kernels.scan.aten import Aten, Routine
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.hazards.findings import MASTER_WEIGHTS, WIDER, Finding, Findings, called
 from opmatrix_kernels.scan.hazards.headroom import saturates
 from opmatrix_kernels.scan.names import Names
+from opmatrix_kernels.scan.routines import Aten, Routine
 from opmatrix_kernels.scan.sampling import SHORT_RANGE
 from opmatrix_kernels.scan.sites import Sites
 

@@ -14,10 +14,10 @@ from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.oracle import float64
 from opmatrix_kernels.scan import pieces, sampling
-from opmatrix_kernels.scan.aten import Aten
 from opmatrix_kernels.scan.call import Call
 from opmatrix_kernels.scan.hazards.findings import MASTER_WEIGHTS, Finding, Findings, called
 from opmatrix_kernels.scan.names import Names
+from opmatrix_kernels.scan.routines import Aten
 from opmatrix_kernels.scan.sampling import SHORT_RANGE
 from opmatrix_kernels.scan.sites import Sites
 

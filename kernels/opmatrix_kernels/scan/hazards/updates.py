@@ -21,12 +21,12 @@ from opmatrix_kernels import private
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.scan import sampling
-from opmatrix_kernels.scan.aten import Aten, aten
 from opmatrix_kernels.scan.call import Call
-from opmatrix_kernels.scan.hazards import rounds
+from opmatrix_kernels.scan.hazards import update_tallies
 from opmatrix_kernels.scan.hazards.findings import Findings, called
-from opmatrix_kernels.scan.hazards.rounds import Tally
+from opmatrix_kernels.scan.hazards.update_tallies import Tally
 from opmatrix_kernels.scan.names import Name, Names
+from opmatrix_kernels.scan.routines import Aten, aten
 from opmatrix_kernels.scan.sampling import NARROW, Values
 
 _LONG = 32  # rounds at one line, that make an accumulator of what began as an activation
@@ -151,7 +151,7 @@ class Updates:
                 part = slot.name.part if slot.name else ""
                 groups[tally.role, part, tally.call.op, tally.call.site.line].append(tally)
         for tallies in groups.values():
-            if finding := rounds.verdict(tallies):
+            if finding := update_tallies.verdict(tallies):
                 self._findings.add(finding)
 
     def _is_linear(self, call: Call, op: Aten) -> bool:
@@ -413,7 +413,9 @@ def _shadows(
     for main, result in zip(mains, op.run(small), strict=False):
         shadow, doubled = np.split(result.numpy(), 2)
         adds = Kind.SCALES in op.kinds and op.name != "lerp"  # exactly 1, whatever the noise
-        found.append((shadow, 1 if adds else rounds.along(doubled - shadow, inputs[main], 1)))
+        found.append(
+            (shadow, 1 if adds else update_tallies.along(doubled - shadow, inputs[main], 1))
+        )
     return found
 
 

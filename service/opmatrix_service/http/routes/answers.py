@@ -7,9 +7,10 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from opmatrix_core.answers import Answer, Matrix, MatrixQuery, Question
+from opmatrix_core.answers import Answer, Question
 from opmatrix_core.cells import Cell, CellQuery, Exhibit, HistoryQuery, WitnessRef
-from opmatrix_core.jobs import Line
+from opmatrix_core.matrix import Matrix, MatrixQuery
+from opmatrix_core.requests import Line
 from opmatrix_service.http.access import READ, Stored
 from opmatrix_service.http.spooling import spooled
 from opmatrix_service.queries import answers, matrix

@@ -10,6 +10,7 @@ from opmatrix_core.gates.inference import Gate, GateQuery
 from opmatrix_core.timeline import Timeline, TimelineQuery
 from opmatrix_service.http.access import READ, Stored
 from opmatrix_service.queries import audits, diffs, gates
+from opmatrix_service.queries.timelines import history
 
 router = APIRouter(dependencies=[READ], tags=["decisions"])
 
@@ -43,4 +44,4 @@ def diff(query: Annotated[DiffQuery, Query()], store: Stored) -> Diff:
 @router.get("/timelines")
 def timelines(query: Annotated[TimelineQuery, Query()], store: Stored) -> list[Timeline]:
     """Each cell's runs, and the one in which it went bad."""
-    return diffs.history(store, query)
+    return history(store, query)

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query
 
-from opmatrix_core.jobs import Job, JobQuery, JobRef, JobRequest, Line
+from opmatrix_core.jobs import Job, JobQuery, JobRef, JobRequest
+from opmatrix_core.requests import Line
 from opmatrix_service.http.access import READ, SUBMIT, Stored
 from opmatrix_service.queue import jobs
 

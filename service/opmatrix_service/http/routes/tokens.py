@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from opmatrix_core.errors import Unauthorized
-from opmatrix_core.jobs import Line
+from opmatrix_core.requests import Line
 from opmatrix_core.tokens import SignIn, Token, TokenRef, TokenRequest
 from opmatrix_service.http import tokens
 from opmatrix_service.http.access import ADMIN, READ, Calling, Stored

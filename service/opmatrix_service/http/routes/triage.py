@@ -8,8 +8,9 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 
 from opmatrix_core.errors import OpmatrixError, explain
-from opmatrix_core.jobs import Job, Line
+from opmatrix_core.jobs import Job
 from opmatrix_core.reported import MAX_FILES, MAX_UPLOAD, Imported, Upload
+from opmatrix_core.requests import Line
 from opmatrix_core.triage.groups import Group, Triage
 from opmatrix_core.triage.markdown import markdown
 from opmatrix_core.triage.requests import ActionRequest, GroupRef, ReplayRequest, Scope

@@ -8,7 +8,6 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 
-from opmatrix_core.jobs import Line
 from opmatrix_core.protocol import (
     Delivery,
     Fleet,
@@ -20,9 +19,10 @@ from opmatrix_core.protocol import (
     Standing,
     WorkerRef,
 )
+from opmatrix_core.requests import Line
 from opmatrix_service.db.store import Store
 from opmatrix_service.http.access import ADMIN, READ, Stored, WorkerToken
-from opmatrix_service.http.throttle import InTurns
+from opmatrix_service.http.batching import Batched
 from opmatrix_service.queue import leases, workers
 from opmatrix_service.queue.wakeups import Bell
 
@@ -33,18 +33,18 @@ Wait = Annotated[float, Query(ge=0, le=30, description="Seconds.")]
 BODY_LIMITS = {"/api/v1/workers": 8 * 2**20, "/api/v1/leases/*/results": 32 * 2**20}
 
 
-class Turns:
+class Batches:
     def __init__(self, store: Store) -> None:
-        self.lease = InTurns(partial(leases.grant_all, store))
-        self.deliver = InTurns(partial(leases.deliver_all, store))
-        self.register: InTurns[tuple[Registration, str], Standing] = InTurns(
-            lambda turn: [workers.register(store, *one) for one in turn], most=1
+        self.lease = Batched(partial(leases.grant_all, store))
+        self.deliver = Batched(partial(leases.deliver_all, store))
+        self.register: Batched[tuple[Registration, str], Standing] = Batched(
+            lambda batch: [workers.register(store, *one) for one in batch], most=1
         )
 
 
-def _turns(request: Request) -> Turns:
-    turns: Turns = request.app.state.turns
-    return turns
+def _batches(request: Request) -> Batches:
+    batches: Batches = request.app.state.batches
+    return batches
 
 
 @router.get("/workers", dependencies=[READ])
@@ -56,7 +56,7 @@ def fleet(store: Stored) -> Fleet:
 @router.post("/workers")
 async def register(device: Registration, token: WorkerToken, request: Request) -> Standing:
     """Register a device with the targets that it offers."""
-    return await _turns(request).register((device, token))
+    return await _batches(request).register((device, token))
 
 
 @router.post("/workers/{id}/heartbeat")
@@ -92,7 +92,7 @@ def readmit(id: Line, store: Stored) -> Fleet:
 @router.post("/workers/{id}/leases")
 async def lease(id: Line, token: WorkerToken, request: Request, job: Line = "") -> Lease | None:
     """Take the next shard, or get null."""
-    return await _turns(request).lease(leases.Ask(id, token, job))
+    return await _batches(request).lease(leases.Ask(id, token, job))
 
 
 @router.post("/leases/{id}/results")
@@ -100,7 +100,7 @@ async def deliver(
     id: Line, delivery: Delivery, token: WorkerToken, request: Request
 ) -> LeaseStatus:
     """Store finished tasks, each once however often it is sent."""
-    return await _turns(request).deliver(leases.Report(id, token, delivery))
+    return await _batches(request).deliver(leases.Report(id, token, delivery))
 
 
 @router.post("/leases/{id}/release")

@@ -6,14 +6,15 @@ from typing import NamedTuple
 from fastapi import APIRouter, Response
 
 from opmatrix_core import spelling
-from opmatrix_core.answers import MatrixQuery, Question
+from opmatrix_core.answers import Question
 from opmatrix_core.cells import Cell, HistoryQuery, WitnessRef
 from opmatrix_core.errors import NotFound
 from opmatrix_core.gates import report
 from opmatrix_core.gates.inference import GateQuery
-from opmatrix_core.jobs import Line, Request
+from opmatrix_core.matrix import MatrixQuery
 from opmatrix_core.nouns import Direction, Evidence
 from opmatrix_core.policy import DEFAULT, Policy
+from opmatrix_core.requests import Line, Request
 from opmatrix_core.timeline import Timeline, timelines
 from opmatrix_service.db.store import Store
 from opmatrix_service.http.access import READ, Stored
@@ -54,7 +55,7 @@ def cell_page(visit: Visiting, store: Stored) -> Response:
     subject = {"op": cell.op, "dtype": cell.dtype, "backend": target.backend, "policy": policy.name}
     asked = subject | {
         "direction": cell.direction,
-        "device": "cpu" if target.arch == "cpu" else "cuda",
+        "device": target.device,
         "works": "runs" if target.evidence is Evidence.COMPILED else None,
     }
     row = MatrixQuery(

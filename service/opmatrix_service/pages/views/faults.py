@@ -6,9 +6,10 @@ from typing import NamedTuple
 from fastapi import APIRouter, Response
 
 from opmatrix_core import faults, reasons, spelling, triggers, workloads
-from opmatrix_core.answers import LARGEST_PAGE, Mark, MatrixQuery, in_order
+from opmatrix_core.answers import in_order
 from opmatrix_core.cells import Cell
 from opmatrix_core.coverage import CallResult
+from opmatrix_core.matrix import LARGEST_PAGE, Mark, MatrixQuery
 from opmatrix_core.nouns import Evidence, Target, Verdict
 from opmatrix_core.outcomes import Harm
 from opmatrix_core.policy import Policy

@@ -1,7 +1,8 @@
 """What the form above the matrix, and above the faults, offers."""
 
 from opmatrix_core import spelling
-from opmatrix_core.answers import MatrixQuery, in_order
+from opmatrix_core.answers import in_order
+from opmatrix_core.matrix import MatrixQuery
 from opmatrix_core.nouns import Target
 from opmatrix_service.db.store import Store
 from opmatrix_service.results import cells, shipped

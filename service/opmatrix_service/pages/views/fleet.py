@@ -7,9 +7,10 @@ from fastapi import APIRouter, Response
 from opmatrix_core import cards
 from opmatrix_core.answers import in_order
 from opmatrix_core.gates.releases import EMBEDDED_SMS, SMS
-from opmatrix_core.jobs import OPEN_JOBS, JobQuery, Line, by_wait
+from opmatrix_core.jobs import OPEN_JOBS, JobQuery, by_wait
 from opmatrix_core.nouns import Evidence, Target
 from opmatrix_core.protocol import WorkerRef
+from opmatrix_core.requests import Line
 from opmatrix_service.http.access import ADMIN, READ, Stored
 from opmatrix_service.pages.visit import Visiting, see
 from opmatrix_service.queue import jobs, workers

@@ -3,9 +3,11 @@
 from fastapi import APIRouter, Response
 
 from opmatrix_core import spelling
-from opmatrix_core.answers import MatrixQuery, in_order
+from opmatrix_core.answers import in_order
 from opmatrix_core.errors import OpmatrixError
-from opmatrix_core.jobs import JobQuery, JobRef, JobRequest, Labels, Line
+from opmatrix_core.jobs import JobQuery, JobRef, JobRequest, Labels
+from opmatrix_core.matrix import MatrixQuery
+from opmatrix_core.requests import Line
 from opmatrix_core.selectors import Selector
 from opmatrix_service.db.store import Store
 from opmatrix_service.http.access import READ, SUBMIT, Stored

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from opmatrix_core.answers import MatrixQuery
+from opmatrix_core.matrix import MatrixQuery
 from opmatrix_service.http.access import READ, Stored
 from opmatrix_service.pages.grid import Grid
 from opmatrix_service.pages.links import Served

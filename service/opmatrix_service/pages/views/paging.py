@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from opmatrix_core.jobs import Names, Request
+from opmatrix_core.requests import Names, Request
 
 T = TypeVar("T")
 

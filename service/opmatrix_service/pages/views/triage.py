@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from fastapi import APIRouter, Response
 
 from opmatrix_core.errors import NotFound, OpmatrixError
-from opmatrix_core.jobs import Line
+from opmatrix_core.requests import Line
 from opmatrix_core.triage.markdown import markdown
 from opmatrix_core.triage.requests import ActionRequest, GroupRef, ReplayRequest, Scope
 from opmatrix_service.db.store import Store

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from fastapi import APIRouter, Response
 
 from opmatrix_core import spelling, workloads
-from opmatrix_core.answers import LARGEST_PAGE, MatrixQuery, in_order
+from opmatrix_core.answers import in_order
 from opmatrix_core.cells import Cell, CellQuery
 from opmatrix_core.errors import NotFound, OpmatrixError
-from opmatrix_core.jobs import JobQuery, JobRef, JobRequest, Line
+from opmatrix_core.jobs import JobQuery, JobRef, JobRequest
+from opmatrix_core.matrix import LARGEST_PAGE, MatrixQuery
 from opmatrix_core.nouns import Evidence, Target, Verdict
+from opmatrix_core.requests import Line
 from opmatrix_core.workloads import results
 from opmatrix_service.db.store import Store
 from opmatrix_service.http.access import READ, SUBMIT, Stored

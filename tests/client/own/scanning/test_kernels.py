@@ -17,8 +17,8 @@ from opmatrix import OpmatrixError, scan
 from opmatrix.scanning.lookups import opinfo_names
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.scan import cuts
-from opmatrix_kernels.scan.aten import aten
 from opmatrix_kernels.scan.piece import BYTES_PER_ELEMENT
+from opmatrix_kernels.scan.routines import aten
 from tests import made_up
 from tests.kernels.judge.judging import DEVICES, needs_gpu
 

@@ -15,7 +15,7 @@ Asked = TypeVar("Asked")
 Answer = TypeVar("Answer")
 
 
-class InTurns(Generic[Asked, Answer]):
+class Batched(Generic[Asked, Answer]):
     def __init__(self, work: Callable[[list[Asked]], Sequence[Answer]], most: int = 48) -> None:
         """`work` answers up to `most` requests, or raises and does nothing for any."""
         self._work, self._most = work, most
@@ -30,19 +30,19 @@ class InTurns(Generic[Asked, Answer]):
         return await asyncio.shield(answer)
 
     async def _serve(self) -> None:
-        while turn := self._waiting[: self._most]:
+        while batch := self._waiting[: self._most]:
             del self._waiting[: self._most]
-            await self._answer(turn)
+            await self._answer(batch)
 
-    async def _answer(self, turn: list[tuple[Asked, asyncio.Future[Answer]]]) -> None:
+    async def _answer(self, batch: list[tuple[Asked, asyncio.Future[Answer]]]) -> None:
         try:
-            answers = await run_in_threadpool(self._work, [asked for asked, _ in turn])
+            answers = await run_in_threadpool(self._work, [asked for asked, _ in batch])
         except Exception as error:
-            for one in turn:
-                if len(turn) == 1 or isinstance(error, Unavailable):
+            for one in batch:
+                if len(batch) == 1 or isinstance(error, Unavailable):
                     one[1].set_exception(error)
                 else:  # only the request at fault may fail
                     await self._answer([one])
         else:
-            for (_, future), answer in zip(turn, answers, strict=True):
+            for (_, future), answer in zip(batch, answers, strict=True):
                 future.set_result(answer)

@@ -21,7 +21,7 @@ from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.private import OpOverload
 from opmatrix_kernels.scan import sampling
-from opmatrix_kernels.scan.aten import aten
+from opmatrix_kernels.scan.routines import aten
 from opmatrix_kernels.scan.sampling import NARROW, Values
 from opmatrix_kernels.scan.sites import label
 

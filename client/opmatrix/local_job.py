@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from opmatrix import embedded, submitting
+from opmatrix import embedded, job_progress
 from opmatrix.client import Client
 from opmatrix.output import say
 from opmatrix_core.errors import NotFound, OpmatrixError
@@ -40,7 +40,7 @@ def _see_through(client: Client, host: Host, request: JobRequest) -> Job:
     job = _resume(client, note, build) or _submit(client, request, note, build)
     host.work(job.id)
     try:
-        job = submitting.wait(client, job, lambda now: _check(client, host, now))
+        job = job_progress.wait(client, job, lambda now: _check(client, host, now))
     except KeyboardInterrupt:
         say(f"Stopping. The same command takes job {job.id} up again.", err=True)
         raise

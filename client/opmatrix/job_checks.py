@@ -44,6 +44,8 @@ def exit_code(
     client: "Client", job: "Job", fail_on: Sequence[str] = (), baseline: str | None = None
 ) -> int:
     """Says why on stderr, which leaves stdout to the results."""
+    if job.state == "cancelled":
+        return 1
     found = reasons(client, job, fail_on, baseline)
     for reason in found:
         say(reason, err=True)

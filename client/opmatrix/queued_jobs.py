@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from opmatrix import embedded, submitting
+from opmatrix import embedded, job_progress
 from opmatrix.client import Client
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.jobs import Job, JobRequest
@@ -31,7 +31,7 @@ def finish(settings: Settings, jobs: Sequence[Job], runners: int | None, seconds
         for job in jobs:
             host.work(job.id)
             try:
-                submitting.wait(client, job, partial(_give_up_if_waiting, host))
+                job_progress.wait(client, job, partial(_give_up_if_waiting, host))
             except _Stranded:
                 stranded.append(client.cancel(job.id))
     if stranded:

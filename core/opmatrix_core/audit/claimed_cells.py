@@ -9,7 +9,7 @@ from opmatrix_core.outcomes import Claim
 from opmatrix_core.policy import Policy
 
 
-class Glance(NamedTuple):
+class ClaimedCell(NamedTuple):
     op: str
     dtype: Dtype
     direction: Direction
@@ -21,7 +21,9 @@ class Glance(NamedTuple):
     shipped: bool = False
 
 
-def glance(cell: Cell, policy: Policy) -> Glance:
+def claimed_cell(cell: Cell, policy: Policy) -> ClaimedCell:
     said = cell.judge(policy)
     about = cell.op, cell.dtype, cell.direction, cell.target, cell.claim
-    return Glance(*about, said.verdict, said.no_gradient, lambda: cell, cell.provenance.shipped)
+    return ClaimedCell(
+        *about, said.verdict, said.no_gradient, lambda: cell, cell.provenance.shipped
+    )
