@@ -44,5 +44,5 @@ class _Plain(logging.Handler):
 
 
 def show_warnings() -> None:
-    """As plain lines, for a command that a person watches."""
+    """Prints logged warnings as plain lines, for a command that a person watches."""
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[_Plain()])

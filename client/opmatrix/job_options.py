@@ -69,7 +69,7 @@ def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _workload(name: str, dtypes: Iterable[str]) -> workloads.Workload:
-    """With the calls in these dtypes, or in all."""
+    """Loads a workload, and keeps only its calls in these dtypes, if any are given."""
     whole, wanted = workloads.load(name), set(map(spelling.dtype, dtypes))
     if not (calls := [call for call in whole.calls if not wanted or call.dtype in wanted]):
         held = ", ".join(sorted({call.dtype for call in whole.calls}))

@@ -14,7 +14,7 @@ from opmatrix_core.workloads.results import judged
 
 
 def wait(client: Client, job: Job, watch: Callable[[Job], None] | None = None) -> Job:
-    """Until the job is over, with progress on standard error. `watch` may raise to stop."""
+    """Waits for the job, with progress on standard error. `watch` may raise to stop waiting."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 

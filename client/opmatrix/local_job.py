@@ -15,7 +15,7 @@ from opmatrix_worker.host import Host, NoDevice
 
 
 def run(settings: Settings, typed: JobRequest, runners: int | None, case_seconds: float) -> Job:
-    """On the CPU if the cards prove unusable, as they are to a CPU-only build of PyTorch."""
+    """Runs the job here. If the cards prove unusable, as with CPU-only PyTorch, it uses the CPU."""
     request = needs.spelt(typed)
     chosen = needs.devices(request, [] if request.archs == ["cpu"] else devices.cards())
     while True:

@@ -38,7 +38,7 @@ def listening_url(settings: Settings) -> str:
 
 
 def running_url(settings: Settings, command: Command) -> str:
-    """Empty unless that command is running."""
+    """Returns the address of that command, or an empty string if it is not running."""
     with suppress(OSError), _file(settings, command).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -120,7 +120,7 @@ def details(found: Finding) -> Iterator[str]:
 
 
 def _print_reasons(matrix: Matrix) -> None:
-    """Of the first few faulty rows."""
+    """Prints what is wrong in each of the first few faulty rows."""
     faulty = [row for row in matrix.rows if row.worst.verdict.faulty]
     names = _short_names(matrix.targets)
     if faulty:

@@ -118,7 +118,7 @@ class Answer(Model):
 
 
 def called(target: Target) -> str:
-    """Its card's everyday name, or else its arch. What ran from PTX is not about the card."""
+    """Returns the card's everyday name, or else the arch. A run from PTX goes by its arch."""
     about_card = target.arch != "cpu" and target.evidence is not Evidence.PTX
     return (about_card and cards.short_name(target.card)) or target.arch
 
@@ -216,7 +216,7 @@ def answer(
 
 
 def _elsewhere(cells: Sequence[Cell], policy: Policy) -> list[Elsewhere]:
-    """Where it ran natively, if anywhere, since scores of compile targets would bury those."""
+    """Lists the native runs if there are any, since scores of compile targets would bury them."""
     ran = [cell for cell in cells if cell.target.evidence is Evidence.RAN]
     briefs = [brief(cell, policy) for cell in ran or cells]
     briefs.sort(key=lambda one: (one.mark.concern, in_order(one.target)))
@@ -229,7 +229,7 @@ def _is_mute(found: Finding) -> bool:
 
 
 def _is_open(findings: Sequence[Finding]) -> bool:
-    """Only a native run could answer it."""
+    """Whether the question is still unanswered, so that only a native run could settle it."""
     return all(_is_mute(found) and not found.no_gradient for found in findings)
 
 

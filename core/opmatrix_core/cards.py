@@ -67,7 +67,7 @@ def archs(text: str, known: Collection[str] = (), probed: Iterable[Target] = ())
 
 
 def names(arch: str) -> list[str]:
-    """Its cards as people write them, the best known first."""
+    """Returns the arch's cards as people write them, with the best known first."""
     listed = {f"sm_{sm}": cards for sm, cards in CARDS.items()}.get(arch)
     return listed.split(", ") if listed else []
 
@@ -93,7 +93,7 @@ def _mentions(words: str) -> Iterator[tuple[str, str]]:
 
 
 def _among(words: str, probed: Iterable[Target]) -> list[str]:
-    """By a probed card's model, which has a number in it, or by its whole name."""
+    """Returns the archs of the probed cards that the words name, by model or by whole name."""
     named = any(map(str.isdigit, words))
     return sorted(
         target.arch

@@ -60,12 +60,12 @@ class Cell(Result):
 
     @property
     def id(self) -> str:
-        """The same in every store."""
+        """Identifies this result, and is the same in every store."""
         return self._digest(self.provenance.host)
 
     @property
     def fingerprint(self) -> str:
-        """The same in an anonymous export too, so importing a result twice changes nothing."""
+        """An id that an anonymous export keeps, so importing a result twice changes nothing."""
         return self._digest("")
 
     def judge(self, policy: Policy = DEFAULT) -> Judgement:
@@ -80,7 +80,7 @@ class Cell(Result):
 
     @property
     def has_scripts(self) -> bool:
-        """For its faults. A compiler's verdict or another CI's cannot be run again here."""
+        """Whether its faults can be run again, as a compiler's or another CI's cannot."""
         return self.target.evidence is Evidence.RAN
 
     def witness_id(self, family: str) -> str:

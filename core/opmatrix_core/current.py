@@ -43,7 +43,7 @@ class _State(NamedTuple):
 
 
 def key(cell: Cell) -> Key:
-    """Equal for the results of one current cell."""
+    """Results with the same key are merged into one current cell."""
     return cell.op, cell.dtype, cell.direction, lineage.series(cell.target)
 
 
@@ -105,7 +105,7 @@ def cells(results: Iterable[Cell], judge: str | None = None, baseline: bool = Fa
 
 
 def as_run(results: Iterable[Cell], judge: str | None = None, baseline: bool = False) -> list[Cell]:
-    """The same, for results that were asked for by name: a pull request's count, as do reused."""
+    """Like `cells`, but results of a pull request and reused results count too."""
     given = list(results)
     found = cells(map(_counted, given), judge, baseline)
     origins = {(key(cell), lineage.when(cell)): cell.provenance for cell in given}
@@ -193,7 +193,7 @@ def _never_runs(cell: Cell) -> bool:
 
 
 def _weight(entry: _Entry) -> tuple[object, ...]:
-    """Among a family's standing outcomes a fault wins, the worst first; else the deepest."""
+    """Ranks a family's standing outcomes: the worst fault wins, or else the deepest run."""
     cell, outcome = entry
     fault = (outcome.crashed > 0, DEFAULT.fails(outcome), outcome.refused > 0)
     return (*fault, severity(outcome) if fault[1] else (), _depth(cell), lineage.when(cell))

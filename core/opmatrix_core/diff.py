@@ -303,7 +303,7 @@ def _kind_of_target(
 
 
 def _nearest(candidates: Sequence[Cell], cell: Cell) -> Cell:
-    """Of the same judge, the same target or else the most alike. Of equals, the newest."""
+    """Picks what to compare with: the same judge first, then the most alike, then the newest."""
 
     def likeness(candidate: Cell) -> tuple[object, ...]:
         other, target = candidate.target, cell.target

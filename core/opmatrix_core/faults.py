@@ -11,7 +11,7 @@ from opmatrix_core.nouns import Direction, Dtype, Model, Target, Verdict, digest
 from opmatrix_core.outcomes import ORDINARY, Harm, Onset, Outcome, Witness
 from opmatrix_core.policy import DEFAULT, Policy
 
-# Remedies that give a cause away.
+# If one of these remedies works, it shows what the cause is.
 CONTIGUOUS = "contiguous inputs and gradients"
 FULL_PRECISION = "full-precision reductions"
 
@@ -73,7 +73,7 @@ def around(cell: Cell, outcome: Outcome, others: Iterable[Cell]) -> Fault:
 
 
 def _joined(shown: list[Shown], policy: Policy) -> list[list[Shown]]:
-    """Those with the same target and cause are joined by their ATen op, or by a card's kernel.
+    """Groups outcomes with one target and cause that share an ATen op or a card's kernel.
 
     The groups are in the order of their first members.
     """

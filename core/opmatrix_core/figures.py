@@ -50,7 +50,7 @@ def key(case: Case) -> int:
 
 
 def tag(inputs: str) -> int:
-    """Stands for a case's shapes and options."""
+    """Returns a short checksum of a case's shapes and options."""
     return zlib.crc32(inputs.encode()) % _INPUTS + 1 if inputs else 0
 
 
@@ -64,7 +64,7 @@ def pack(cases: Iterable[tuple[Case, Figures]]) -> str:
 
 
 def unpack(text: str) -> dict[int, Figures]:
-    """By `key`. Of a case that is there twice, the worse."""
+    """Returns each case's figures by its `key`. If a case is there twice, the worse one stays."""
     found: dict[int, Figures] = {}
     for name, both, absolute, ulp, inexact in _RECORD.iter_unpack(base64.b64decode(text)):
         state = _STATE_OF[both % _STATES]

@@ -10,7 +10,7 @@ _EXTREME_FAMILIES = {"special_values", "every_input", "every_pair", "large_scale
 
 
 def of(outcome: Outcome) -> Harm:
-    """That of a failing or crashing family. Where none was measured, its witness gives one."""
+    """Returns the harm of a faulty family. If none was measured, its witness gives an estimate."""
     if outcome.harm and not outcome.crashed:
         return outcome.harm
     error = 1.0
@@ -22,7 +22,7 @@ def of(outcome: Outcome) -> Harm:
 
 
 def weight(harm: Harm | None) -> float:
-    """From 0 to 1. Sorts the most harmful last."""
+    """Returns a number from 0 to 1, which is higher the more harmful the fault is."""
     return harm.error * _WEIGHTS[harm.inputs] if harm else 0
 
 

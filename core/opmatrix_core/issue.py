@@ -109,7 +109,7 @@ def _others(members: list[Member]) -> list[str]:
 
 
 def _versions(target: Target) -> Iterator[str]:
-    """In the words of PyTorch's collect_env."""
+    """Describes the target in the words of PyTorch's collect_env."""
     library = "PyTorch" if target.backend in ("torch", "compile") else target.backend
     yield f"{library} version: {target.backend_version}"
     if target.arch == "cpu":
@@ -135,7 +135,7 @@ def _code(text: str) -> str:
 
 
 def _fenced(text: str, language: str = "") -> str:
-    """With a fence that nothing in the text can close."""
+    """Makes a Markdown code block, with a fence that nothing in the text can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     printable = "".join(c if c.isprintable() or c == "\n" else " " for c in text.rstrip("\n"))
     return f"{fence}{language}\n{printable}\n{fence}"

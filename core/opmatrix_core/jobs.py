@@ -95,7 +95,7 @@ class Job(Model):
 
     @property
     def standing(self) -> str:
-        """Its state for people, to whom "finished" would mean that every task has a result."""
+        """The state to show. People would take "finished" to mean that every task has a result."""
         if self.state == "finished" and self.abandoned:
             return "failed" if len(self.abandoned) == self.total else "incomplete"
         return self.state
@@ -108,7 +108,7 @@ class Job(Model):
 
 
 def by_wait(jobs: Sequence[Job]) -> dict[str, list[Job]]:
-    """Those of the first `OPEN_JOBS` that wait, by what they wait for."""
+    """Groups the waiting jobs by what they wait for. It looks at the first `OPEN_JOBS`."""
     waiting: dict[str, list[Job]] = {}
     for job in jobs[:OPEN_JOBS]:
         if job.waiting:

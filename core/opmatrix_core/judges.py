@@ -18,7 +18,7 @@ _LANGUAGES = {".py": _PYTHON, ".cu": _CUDA, ".cuh": _CUDA}
 
 @cache
 def installed() -> str:
-    """That of this opmatrix. The source is only read, so a service needs no array library."""
+    """Identifies the installed judge. It only reads the source, so it needs no array library."""
     spec = importlib.util.find_spec("opmatrix_kernels")
     assert spec and spec.origin
     return of(Path(spec.origin).parent)
@@ -40,7 +40,7 @@ def is_old(judge: str) -> bool:
 
 
 def _code(path: Path) -> str:
-    """Without comments, docstrings and blank lines. Syntax trees differ between Pythons."""
+    """Strips comments, docstrings and blank lines. A syntax tree would differ between Pythons."""
     pieces = _LANGUAGES[path.suffix].split(path.read_text(encoding="utf-8"))
     kept, last = [], ":"  # a docstring opens a file or a block
     for code, piece in zip(pieces[::2], [*pieces[1::2], ""], strict=True):

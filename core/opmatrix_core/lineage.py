@@ -16,13 +16,13 @@ _BUILD_MARKS = re.compile(r"(?<=\.dev)\d+|(?<=\+)(git|g)?[0-9a-f]{4,}\b.*")
 
 @lru_cache(maxsize=4096)
 def series(target: Target) -> str:
-    """Equal for the targets that share one current cell: the nightlies or commits of a release."""
+    """The nightlies or commits of one release share this key, and so share a current cell."""
     version = _BUILD_MARKS.sub("", target.backend_version)
     return target.model_copy(update={"backend_version": version}).key
 
 
 def line(target: Target) -> tuple[str, ...]:
-    """Equal for targets that are the same but for their library's version and their driver."""
+    """Targets share this key if they differ only in their library's version or their driver."""
     return target.arch, target.card, target.cuda, target.backend, target.evidence, target.settings
 
 
@@ -34,7 +34,7 @@ def branch(labels: Labels) -> str:
 
 
 def order(cell: Cell) -> tuple[Version, datetime, datetime, datetime, datetime, str]:
-    """Sorts old builds first: by version, then by when their commit, or else they, first ran."""
+    """Sorts old builds first: by version, and then by when the commit or the build first ran."""
     origin = cell.provenance
     built = origin.build_since or origin.at
     return _version(cell.target.backend_version), origin.commit_since or built, built, *when(cell)
@@ -47,7 +47,7 @@ def when(cell: Cell) -> tuple[datetime, datetime, str]:
 
 
 def same_build(one: Cell, other: Cell) -> bool:
-    """Known to be so. A report, or an old worker's result, names no build."""
+    """Whether both are known to be of one build. Reports and old results name no build."""
     return one.provenance.build == other.provenance.build != "" and one.target == other.target
 
 

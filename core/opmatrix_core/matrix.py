@@ -28,7 +28,7 @@ class MatrixQuery(CellQuery):
     offset: int = Field(default=0, ge=0, lt=2**31)
 
     def elsewhere(self) -> "MatrixQuery":
-        """The same on any target of its backends, for an arch that has no result."""
+        """Returns this query for every target of its backends, for when its arch has no result."""
         return self.model_copy(update={"arch": [], "cuda": [], "backend_version": [], "target": []})
 
 

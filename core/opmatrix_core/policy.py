@@ -9,7 +9,7 @@ from opmatrix_core.nouns import Evidence, Model, Verdict
 from opmatrix_core.outcomes import ORDINARY, Harm, Outcome
 from opmatrix_core.phrases import counted
 
-# Measuring stops refining an excess once it is this low, so no policy can be stricter.
+# The judge does not work out an excess exactly below this, so no policy can be stricter.
 FLOOR = 3.0
 
 

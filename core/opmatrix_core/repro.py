@@ -87,7 +87,7 @@ def script(
     witness: Witness | None,
     repeatable: bool = True,
 ) -> str:
-    """For a wrong value."""
+    """Returns the script for a wrong value."""
     if not (witness and (program := witness.program)):
         raise OpmatrixError(f"This result of {op} has no standalone script.")
     found = (
@@ -128,7 +128,7 @@ def _expected(program: Program, recorded: float, allowed: float, card: str) -> l
 
 
 def _stopping(cell: Cell, outcome: Outcome, program: Program) -> str:
-    """For a crash or a refusal."""
+    """Returns the script for a crash or a refusal."""
     wait = ["torch.cuda.synchronize()"] if program.device == "cuda" else []
     if outcome.crashed:
         lines = [f"status.value = {WRONG}  # it stays so if the process dies or hangs"]
@@ -152,7 +152,7 @@ def _stopping(cell: Cell, outcome: Outcome, program: Program) -> str:
 
 
 def _replaying(cell: Cell, outcome: Outcome) -> str:
-    """For what only opmatrix can run: another library, a suite's kernel, or huge inputs."""
+    """Returns a script that calls opmatrix, for another library, a suite or huge inputs."""
     witness = outcome.witness
     # A bias shows only over many cases.
     alone = witness and (outcome.mismatched or outcome.excess > DEFAULT.margin)
@@ -192,7 +192,7 @@ def _heading(cell: Cell, outcome: Outcome) -> list[str]:
 
 
 def _patience(outcome: Outcome) -> int:
-    """For a hang, as long as its worker waited, and a minute to start."""
+    """Returns the script's time limit. A hang gets as long as its worker waited, plus a minute."""
     waited = re.search(r"no progress in (\d{1,6})", outcome.crash)
     return int(waited[1]) + 60 if waited else _SECONDS
 

@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 def own_cases(outcome: Outcome) -> list[Case]:
-    """Those that a fault stands on. Biased rounding has none, since it shows only over many."""
+    """Returns the cases that a fault stands on. A bias has none, as it shows only over many."""
     if outcome.failing:
         return outcome.failing
     cases = [outcome.stopped] if outcome.crashed and outcome.stopped else []

@@ -8,7 +8,7 @@ from opmatrix_core import spelling
 
 
 def holding(text: str, names: Collection[str]) -> set[str]:
-    """Those that `ask` takes `text` for, that a glob matches, or that hold it however written."""
+    """Returns the names that `text` spells, matches as a glob, or is a part of."""
     part = _squeezed(spelling.glob(text.strip().removesuffix("()")))
     part = re.sub(r"^nn\.(?!f)", "", part)  # a module, as in nn.LayerNorm
     # A glob may start within a name, so that relu* finds nn.functional.relu6.

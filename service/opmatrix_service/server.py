@@ -52,7 +52,7 @@ def serve(
     port: int = DEFAULT_PORT,
     meanwhile: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> None:
-    """Until SIGTERM or Ctrl-C. `meanwhile` is entered with the address."""
+    """Serves until SIGTERM or Ctrl-C. `meanwhile` is entered with the address."""
     with _prepared(settings, host, port) as (server, listener, url), meanwhile(url):
         # Uvicorn raises the signal again once it has stopped, which would skip the clean-up.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,7 +1,7 @@
 import pytest
 
 from opmatrix_core.audit import findings, table
-from opmatrix_core.audit.claimed_cells import glance
+from opmatrix_core.audit.claimed_cells import claimed_cell
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.outcomes import Claim, Outcome, Skip, Tolerance
 from opmatrix_core.policy import DEFAULT
@@ -13,7 +13,7 @@ NUMERICS = "TestUnaryUfuncs.test_reference_numerics_large"
 
 
 def audit(cells, rows=()):
-    return findings.audit([glance(c, DEFAULT) for c in cells], {c.op for c in cells}, rows)
+    return findings.audit([claimed_cell(c, DEFAULT) for c in cells], {c.op for c in cells}, rows)
 
 
 def kinds(*cells, rows=()):

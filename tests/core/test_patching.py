@@ -4,7 +4,7 @@ from textwrap import dedent
 import pytest
 
 from opmatrix_core.audit import findings, patching, source
-from opmatrix_core.audit.claimed_cells import glance
+from opmatrix_core.audit.claimed_cells import claimed_cell
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.outcomes import Claim, Skip
 from opmatrix_core.policy import DEFAULT
@@ -41,7 +41,9 @@ def patched(table, tmp_path):
 
     def run(entry, *cells, newline="\n"):
         file = table(entry, newline)
-        found = findings.audit([glance(c, DEFAULT) for c in cells], {c.op for c in cells}).findings
+        found = findings.audit(
+            [claimed_cell(c, DEFAULT) for c in cells], {c.op for c in cells}
+        ).findings
         written = patching.write(patching.read(tmp_path), found, cells)
         if written.diff:
             subprocess.run(["git", "apply"], input=written.diff.encode(), cwd=tmp_path, check=True)

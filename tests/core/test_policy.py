@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from opmatrix_core.nouns import Evidence
 from opmatrix_core.outcomes import Onset, Outcome
 from opmatrix_core.policy import POLICIES, judge
+from tests import made_up
 
 
 def ordinary(**figures):
@@ -70,3 +71,9 @@ def test_only_a_native_run_is_valid_and_a_stricter_policy_never_passes_more(firs
     assert [one.policy for one in found] == [policy.name for policy in by_margin]
     passes = [one.verdict == "valid" for one in found]
     assert passes == sorted(passes)
+
+
+def test_a_workload_with_no_gradient_does_not_say_that_the_op_has_none():
+    none = Outcome(family="ordinary", no_gradient=True)
+    assert made_up.cell(none).judge().summary == "The op has no gradient."
+    assert "the workload's calls" in made_up.cell(none, workload=True).judge().summary

@@ -40,7 +40,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        """Its name in the fleet. A card's number will not do: each Slurm job has a cuda:0."""
+        """Names the device in the fleet. A number will not do, as each Slurm job has a cuda:0."""
         return self.uuid[:12] or self.name
 
     def environment(self) -> dict[str, str]:

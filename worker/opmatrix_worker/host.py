@@ -136,7 +136,7 @@ class Host:
                 raise node.failure
 
     def wait(self) -> None:
-        """Until every worker has been shut down, or one fails."""
+        """Waits until every worker has been shut down, or one fails."""
         for node in self.nodes:
             # Python runs a handler in the main thread, but the signal may land on another.
             while not node.gone.wait(TICK):

@@ -19,7 +19,7 @@ def tie(pipe: int, owner: int) -> None:
 
 
 def describe_exit(status: int, output: int | None) -> str:
-    """With the last line that the process wrote to `output`."""
+    """Says how a process ended, with the last line that it wrote to `output`."""
     how = f"exit status {status}"
     if status < 0:
         how = f"{signal.strsignal(-status)} (signal {-status})"

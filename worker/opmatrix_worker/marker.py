@@ -47,7 +47,7 @@ class Marker:
         return self._memory[LINE : self._memory.find(b"\n", LINE)]
 
     def place(self) -> tuple[Case, Stage] | None:
-        """None before the task's first case, or if the runner died halfway through a move."""
+        """Returns the case and stage. None before the first case, or after a death in mid-move."""
         try:
             _, stage, case = self.line().decode().split(" ", 2)
             return Case.model_validate_json(case), cast(Stage, stage)

@@ -17,7 +17,7 @@ from opmatrix_worker.messages import PRELOAD, RESTART, Join, Launch, Ready, Stop
 
 log = logging.getLogger(__name__)
 
-# Between starts that fail, as they do while a library is being installed.
+# The pause between starts that fail, as they do while a library is being installed.
 RETRY_SECONDS = 5
 
 
@@ -132,7 +132,7 @@ class Node:
 
 
 def environment(launch: Launch, cache: Path) -> dict[str, str]:
-    """That of a device's worker, which its runners inherit."""
+    """Returns the environment of a device's worker, which its runners inherit."""
     caches = {
         "PYTORCH_KERNEL_CACHE_PATH": cache / "torch",
         "CUDA_CACHE_PATH": cache / "cuda",

@@ -125,7 +125,7 @@ def perform(task: Task, device: str, marker: Marker) -> Reply:
 
 
 def serve(role: Role, launch: Launch, channel: Connection) -> None:
-    """Until the worker hangs up or the device faults. Collections are off on entry."""
+    """Runs tasks until the worker hangs up or the device faults. It starts with gc disabled."""
     parent = parent_process()
     assert parent
     os.setsid()  # a group ends the runner's compilers with it

@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 # Heartbeats also bring news of cancellations, and of work that no message has announced.
 LONGEST_BEAT = 5.0
 RETRY_SECONDS = 1.0
-# Between tasks that find no shard, so that a run of them uses up few messages.
+# The pause between Celery tasks that find no shard, so that they use up few messages.
 EMPTY_SECONDS = 0.1
 # A shard that is still busy this long after a halt is left behind. Its lease expires by itself.
 STOP_SECONDS = 15
 
 
 class Worker:
-    """It only ever winds down. For a new build, or after a quarantine, the host starts another."""
+    """It never restarts itself. For a new build, or after quarantine, the host starts another."""
 
     def __init__(self, line: Connection) -> None:
         self._line, self._telling = line, threading.Lock()
@@ -56,7 +56,7 @@ class Worker:
         self._pool = Pool(self._launch, self._on_trouble)
 
     def run(self) -> int:
-        """Until it is stopped. Returns the exit status."""
+        """Works until it is stopped, and returns the exit status."""
         _spawn(self._obey_host)
         _spawn(self._probe)
         self._closing.wait()

@@ -49,7 +49,7 @@ class Jobs(Base):
     def wait(
         self, id: str, timeout: float | None = None, watch: Callable[[Job], None] | None = None
     ) -> Job:
-        """Until the job is over, showing each state to `watch`. Raises TimeoutError."""
+        """Waits for the job, and shows each state to `watch`. Raises TimeoutError."""
         job = self.job(id)
         began = heard = time.monotonic()
         while True:

@@ -94,7 +94,7 @@ def _search(
 
 
 def _try(name: str, command: list[str], folder: str) -> tuple[Build, bool]:
-    """Also whether the script says that this is not the machine that found the fault."""
+    """Runs the script under one build. Also says whether this is another kind of machine."""
     ran = subprocess.run(
         command,
         cwd=folder,

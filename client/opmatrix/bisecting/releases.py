@@ -108,7 +108,7 @@ class Releases:
 
 
 def _bounds(span: str) -> tuple[str, str]:
-    """As a requirement has them. An upper end such as 2.16 takes in 2.16.1."""
+    """Returns the span as a pip requirement. An upper end such as 2.16 includes 2.16.1."""
     if not (ends := re.fullmatch(rf"{_RELEASE}\.\.\.?{_RELEASE}", span)) or not ends[1]:
         raise OpmatrixError(
             f'"{span}" is no span of releases. Write 2.9..2.16, or 2.9.. for all later.'

@@ -59,7 +59,7 @@ def report_of(tracer: Tracer) -> ScanReport:
 
 
 def _launched_rank() -> int | None:
-    """As torchrun sets it."""
+    """Returns the rank that torchrun has set, if there are several."""
     rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     return int(rank) if rank.isdigit() and size.isdigit() and int(size) > 1 else None
 

@@ -199,7 +199,7 @@ class ScanReport(Shown):
         return self.safe
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """As .html, .json or .txt. Each rank adds its number to the name, which is returned."""
+        """Writes .html, .json or .txt, and returns the path. Each rank adds its number to it."""
         return files.save(self, Path(path))
 
     def lines(self) -> Lines:
@@ -275,7 +275,7 @@ def place(line: Line) -> str:
 
 
 def percent(share: float) -> str:
-    """Only all of it is 100%."""
+    """Formats a share, and never rounds one that is short of the whole up to 100%."""
     if share == float("inf"):
         return "inf or NaN"
     if 0.999 < share < 1 - 1e-9:

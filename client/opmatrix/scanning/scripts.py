@@ -13,7 +13,7 @@ from typing import Any
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """That of child processes and of C libraries too, which write to the descriptor."""
+    """Sends standard output to standard error, for child processes and C libraries too."""
     kept = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -10,7 +10,7 @@ from opmatrix_worker import devices
 
 
 def arch(config: pytest.Config, device: str = "") -> str:
-    """That of `device`; by default of the first card, or else the CPU. Empty if it is absent."""
+    """Returns the arch of `device`, or else of the first card or the CPU. Empty if it is absent."""
     if device == "cpu":
         return "cpu"
     if chosen := config.getoption("opmatrix_arch"):

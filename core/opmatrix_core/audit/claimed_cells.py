@@ -1,4 +1,4 @@
-"""Most cells agree with their claims, and an audit can tell that without opening them."""
+"""A cell's claim and verdict. Most agree, so an audit need not open the rest of the cell."""
 
 from collections.abc import Callable
 from typing import NamedTuple

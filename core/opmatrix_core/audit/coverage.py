@@ -37,7 +37,7 @@ _GUARDING = ("TestCommon.test_dtypes", "TestCommon.*", "*.test_dtypes", "*.*")
 
 
 def is_stale(skip: Skip) -> bool | None:
-    """For an op that is valid. None where the test checks more than we have."""
+    """Whether a valid op's skip is needless. None if the test checks more than we do."""
     return True if skip.test == OWN_TEST else skip.passes
 
 

@@ -175,7 +175,7 @@ def _below(
 def _records(
     header: list[str], lines: list[str], offset: int, delimiter: str
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each has a value for every column."""
+    """Yields each line's place and its values, padded so that every column has one."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for record in reader:
@@ -191,7 +191,7 @@ def _records(
 
 
 def _column(heading: str, place: str) -> str:
-    """Empty for a column that is only for people."""
+    """Returns the column that a heading means, or an empty string for a column of remarks."""
     name = heading.strip().lower()
     if name in _HEADINGS:
         return _HEADINGS[name]
@@ -223,7 +223,7 @@ def _rows(place: str, fields: Mapping[str, str]) -> Iterator[Row]:
 
 
 def _support(fields: Mapping[str, str]) -> list[tuple[str | None, bool]]:
-    """From `supported` with an optional `direction`, or from `forward` and `backward`."""
+    """Reads the claim from `supported` and `direction`, or from `forward` and `backward`."""
     direction = fields.get("direction", "").lower()
     answers: dict[str | None, str] = {way: fields.get(way, "") for way in DIRECTIONS}
     if fields.get("supported"):

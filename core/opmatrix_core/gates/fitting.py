@@ -9,7 +9,8 @@ from opmatrix_core.gates.conditions import Axis, Bound, Condition, Point, Term, 
 def fit(works: Sequence[Point], fails: Sequence[Point], axes: Sequence[Axis]) -> list[Condition]:
     """The simplest conditions that admit all of `works` and none of `fails`, likeliest first.
 
-    No point may be in both. Each threshold sits on a point that works, so a gap is shut out.
+    No point may be in both. If SM75 fails and SM90 works, the threshold is SM90: the untested
+    values in between are not admitted.
     """
     if not works:
         return [Condition(terms=[])]

@@ -34,7 +34,7 @@ def size(message: str, detail: str) -> float:
 
 
 def site(message: str, detail: str) -> str:
-    """Stands for the assertion that failed, as words for `elsewhere`. Empty if it is unknown."""
+    """Identifies the assertion that failed, for `elsewhere` to compare. Empty if it is unknown."""
     if marked := MARKED.search(detail):
         line = marked[1].strip()
         alike = [earlier.strip() for earlier in detail[: marked.start()].splitlines()].count(line)

@@ -77,7 +77,7 @@ def infrastructure(message: str) -> str:
 
 
 def signature(message: str, owner: str) -> str:
-    """Equal for two failures with one cause. `owner` is the op, or else the test function."""
+    """Failures with one cause share this key. `owner` is the op, or else the test function."""
     if reason := infrastructure(message):
         return reason
     shape, generic = _shape(headline(message))

@@ -165,7 +165,7 @@ def as_it_stands(action: Action, dossiers: Sequence[Dossier]) -> Action:
 
 
 def make_groups(dossiers: Iterable[Dossier], actions: Iterable[Action], today: date) -> list[Group]:
-    """Most urgent first. `actions` come oldest first."""
+    """Returns the groups, with the most urgent first. `actions` must come oldest first."""
     by_cause: dict[str, list[Dossier]] = defaultdict(list)
     for dossier in dossiers:
         if dossier.now.finding.failing or classify(dossier):
@@ -182,7 +182,7 @@ def make_groups(dossiers: Iterable[Dossier], actions: Iterable[Action], today: d
 
 
 def in_force(actions: Sequence[Action]) -> list[Action]:
-    """Of one group's actions, the link and the mute that have not been undone."""
+    """Returns the link and the mute of one group, unless they have been undone."""
     both = _standing(actions, "link", "unlink"), _standing(actions, "mute", "unmute")
     return list(filter(None, both))
 

@@ -40,7 +40,7 @@ def cost(op: Aten, sample: Sample, results: Sequence[Tensor]) -> int:
 def cut_down(
     op: Aten, sample: Sample, position: int, result: Tensor, memory: int
 ) -> tuple[Sample, Tensor] | None:
-    """None where no cut both fits in `memory` and leaves the kept elements' values alone."""
+    """Returns a part of the call that fits in `memory` and gives the same values, if any does."""
     search = _Search(op, sample, position, result)
     key = op, signature(sample), position, memory.bit_length()
     if key not in _FOUND:
@@ -88,7 +88,7 @@ class _Search:
         return {i: own for i, own in aligned if own >= 0}
 
     def _choices(self, axes: list[int]) -> Iterator[tuple[_Cut, ...]]:
-        """Up to three axes at once. Lazily, since an early choice usually works."""
+        """Yields cuts of up to three axes. It is lazy, since an early choice usually works."""
         earlier: list[tuple[_Cut, ...]] = [()]
         for axis in axes:
             bases = [chosen for chosen in earlier if len(chosen) < 3]

@@ -60,14 +60,14 @@ class Ledger:
         self._judge.shutdown()
 
     def prepare(self, call: Call) -> None:
-        """Before the op runs."""
+        """Keeps what judging the call will need. Call this before the op runs."""
         op = call.op
         needed = isinstance(op, Aten) and (op.writes or op.attends)
         if needed and self._dtype_of(call) and not _beyond_judging(call):
             pieces.prepare(call, self._memory)
 
     def enter(self, call: Call) -> None:
-        """After it has."""
+        """Judges the call, or counts it with a like one. Call this after the op has run."""
         if not (dtype := self._dtype_of(call)):
             return
         line = call.op, call.site._replace(module="")

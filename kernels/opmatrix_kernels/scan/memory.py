@@ -12,7 +12,7 @@ class Memory:
         self._usable: dict[torch.device, int] = {}
 
     def __call__(self, device: torch.device) -> int:
-        """In bytes, at this moment."""
+        """Returns the bytes that may be taken on the device at this moment."""
         if self._limit or device.type != "cuda":
             return self._limit or _HOST
         if device not in self._usable:  # asking the driver takes as long as many calls

@@ -60,7 +60,7 @@ class Passage:
 
 
 def passages(given: Pass, wide: bool) -> dict[Key, Passage]:
-    """In float32 throughout if `wide`, whatever the model's code casts to."""
+    """Runs the pass again. If `wide`, it is all in float32, whatever the model casts to."""
 
     def copied(x: Tensor) -> Tensor:
         dtype = torch.float32 if wide and x.dtype in NARROW else x.dtype

@@ -37,7 +37,7 @@ def prepare(call: Call, memory: Callable[[torch.device], int]) -> None:
 
 
 def results_of(call: Call) -> dict[int, Tensor]:
-    """By position. Indices are left out, since any of a tie's is right."""
+    """Returns the floating results by position. Indices are left out, as ties allow several."""
     op = call.op
     assert isinstance(op, Aten)
     results = op.results(call.sample, call.returned)

@@ -64,7 +64,7 @@ def _taken(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
 
 
 def _scales(scales: Any, operand: Tensor, axis: int, places: Tensor, grouped: bool) -> Any:
-    """Those of the rows or columns that are kept."""
+    """Returns the scales of the rows or columns that are kept."""
     length = operand.shape[axis]
     if isinstance(scales, list):
         if any(min(x.shape, default=1) > 1 for x in scales):

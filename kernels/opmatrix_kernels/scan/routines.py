@@ -27,7 +27,7 @@ class Routine:
     """A kernel that PyTorch does not dispatch, so that only its results can be seen."""
 
     def __init__(self, title: str, guessed: bool = False) -> None:
-        """Where its results are `guessed`, they are all of its tensors."""
+        """If `guessed`, nobody knows which tensors it writes, so all count as its results."""
         self.title = self.name = title
         self.guessed = guessed
         self.kinds: frozenset[Kind] = frozenset()
@@ -132,7 +132,7 @@ class Aten(Routine):
         return self.results(sample, self.func(*sample.args, **sample.kwargs))
 
     def defined(self, sample: Sample) -> list[Any]:
-        """The same, for inputs in any dtype."""
+        """Like `run`, but by a definition that takes inputs in any dtype."""
         if self.attends:
             return attention.by_formula(self.name, self.named(sample))
         if self.name in DEFINITIONS:
@@ -147,7 +147,7 @@ class Aten(Routine):
         return attention.scores_in(self.named(sample)) if self.attends else 0
 
     def multiplications(self, sample: Sample, results: list[Tensor]) -> int:
-        """Those of a matrix product, a convolution or attention; 0 for any other op."""
+        """Counts those of a matrix product, a convolution or attention. Other ops give 0."""
         args = sample.args
         if self.attends:
             named = self.named(sample)

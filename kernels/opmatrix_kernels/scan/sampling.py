@@ -40,7 +40,7 @@ def has_values(value: Any) -> TypeGuard[Tensor]:
 
 
 def is_result(tensor: Tensor) -> bool:
-    """The same and sooner, for a plain tensor that has just been made."""
+    """A quicker `has_values`, for a plain tensor that has just been made."""
     dense = tensor.dtype in _FLOATING and tensor.layout is torch.strided and not tensor.is_nested
     return dense and tensor.data_ptr() != 0
 
@@ -77,7 +77,7 @@ def peak(tensor: Tensor) -> float:
 
 
 def peaks(tensors: Sequence[Tensor]) -> list[float]:
-    """The same for several, with one wait for a card."""
+    """Returns the `peak` of each tensor, and waits for a card only once."""
     if not tensors[0].is_cuda or len({(x.device, x.dtype) for x in tensors}) > 1:
         return list(map(peak, tensors))
     if len(tensors) == 1:

@@ -225,7 +225,7 @@ class Tracer(private.Mode):
         return returned
 
     def _launch(self, routine: Routine, given: list[Any], run: Callable[[], Any]) -> Any:
-        """Around a kernel that PyTorch does not dispatch."""
+        """Runs and follows a kernel that PyTorch does not dispatch."""
         ours = threading.get_ident() == self._thread or private.running_node() is not None
         if self._compiled or not ours or self.comparison.replaying or sampling.capturing():
             return run()

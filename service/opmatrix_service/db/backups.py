@@ -36,7 +36,7 @@ def back_up(store: Store, file: Path) -> dict[str, int]:
 
 
 def restore(store: Store, file: Path) -> dict[str, int]:
-    """All of it or nothing. An older backup is upgraded on the way, in a copy."""
+    """Restores all of a backup or none of it. An older backup is first upgraded in a copy."""
     store.settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
     with TemporaryDirectory(dir=store.settings.home, prefix=".restore-") as folder:
         draft = Path(shutil.copyfile(file, Path(folder) / file.name))

@@ -76,7 +76,7 @@ def use_write_ahead_log(db: Connection, wanted: bool) -> None:
 
 
 def snapshot(file: Path, copy: Path) -> None:
-    """Of a SQLite store beside which nothing can be written."""
+    """Copies a SQLite store that lies in a folder where nothing can be written."""
     logged = any(Path(f"{file}-{suffix}").exists() for suffix in ("wal", "journal"))
     address = f"{file.absolute().as_uri()}?{'mode=ro' if logged else 'immutable=1'}"
     with closing(sqlite3.connect(address, uri=True)) as db, closing(sqlite3.connect(copy)) as new:

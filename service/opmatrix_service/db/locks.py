@@ -17,18 +17,18 @@ _SHARED = text("SELECT pg_advisory_xact_lock_shared(:space, :number)")
 
 
 def schedule(db: Connection) -> None:
-    """For rare changes to many shards: planning, cancelling, requeueing. They run one at a time."""
+    """Take this to plan, cancel or requeue. Such changes to many shards run one at a time."""
     _lock(db, [_SCHEDULE])
 
 
 def routine(db: Connection) -> None:
-    """For leasing and delivering, which run side by side but never during such a change."""
+    """Take this to lease or deliver. Those run side by side, but never during `schedule`."""
     if db.dialect.name == "postgresql":
         db.execute(_SHARED, {"space": _SPACE, "number": _SCHEDULE})
 
 
 def ops(db: Connection, names: Iterable[str] | None = None) -> None:
-    """For changing the current cells of these ops, or of all."""
+    """Take this to change the current cells of these ops, or of all."""
     buckets = range(_BUCKETS) if names is None else {_bucket(name) for name in names}
     _lock(db, sorted(buckets))
 

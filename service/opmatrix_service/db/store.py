@@ -62,7 +62,7 @@ class Store:
             self.woken.set()
 
     def revision(self) -> str:
-        """Empty for a database with no tables yet."""
+        """Returns the schema's revision, or an empty string if there are no tables yet."""
         with self.read() as db:
             if not inspect(db).has_table(_VERSION.name):
                 return ""
@@ -148,7 +148,7 @@ class Store:
 
 
 def _why_read_only(file: Path) -> str:
-    """Empty if it can be written, and safely. Makes its folder."""
+    """Makes the file's folder, and says why it cannot be written safely. Empty if it can."""
     if option := (mount := mounts.under(file)).unsafe_option:
         return (
             f"{file.parent} is on {mount.kind} with {option}, where other hosts cannot see a lock"

@@ -1,4 +1,4 @@
-"""Requests of one kind take turns, and those that have waited together share a transaction.
+"""Requests of one kind that have waited together are served as a batch, in one transaction.
 
 So a burst fills one thread, and each request costs less the busier the service is.
 """

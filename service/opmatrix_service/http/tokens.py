@@ -66,7 +66,7 @@ def listing(store: Store) -> list[Token]:
 
 
 def revoke(store: Store, ref: TokenRef) -> Token:
-    """Also ends the sessions that the token opened."""
+    """Revokes a token, and ends the sessions that it opened."""
     named = or_(tokens.c.id == ref.id, (tokens.c.name == ref.id) & ~tokens.c.revoked)
     with store.write() as db:
         found = db.execute(select(tokens).where(tokens.c.kind == "bearer", named)).all()
@@ -106,7 +106,7 @@ def ensure_local(store: Store) -> str:
 
 
 def sign_in_link(store: Store, who: Identity | None = None) -> SignIn:
-    """For a token's holder or, with none, for whoever can open the store itself."""
+    """Makes a link for a token's holder or, with none, for whoever can open the store itself."""
     who = who or identify(store, ensure_local(store), "bearer")
     assert who
     code = _new_secret()

@@ -13,7 +13,7 @@ ASSETS = {path.name: path for path in (Path(__file__).parent / "assets").iterdir
 
 
 def url(path: str, /, **params: object) -> str:
-    """Without the parameters that are empty."""
+    """Builds an address, and leaves out the parameters that are empty."""
     given = {name: value for name, value in params.items() if value not in (None, "", [])}
     return f"{path}?{urlencode(given, doseq=True, safe=',*')}" if given else path
 

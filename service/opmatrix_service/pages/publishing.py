@@ -87,7 +87,7 @@ def _anonymous(exhibit: Exhibit) -> Exhibit:
 
 
 def _in_words(filters: dict[str, object]) -> dict[str, str]:
-    """Those that choose results. The page tells of the rest, and a job's id is not for others."""
+    """Describes the filters that choose results. A job's id is private, and is left out."""
     words = {}
     for name, value in filters.items():
         if name == "shipped" and value is not None:

@@ -78,7 +78,7 @@ def _excess(excess: float) -> str:
 
 
 def _short_size(size: int) -> str:
-    """For a power of two."""
+    """Formats a power of two briefly."""
     return f"{size:,}" if size < 2**20 else f"{size >> 20:,} Mi"
 
 

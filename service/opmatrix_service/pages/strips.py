@@ -21,7 +21,7 @@ class Strips(NamedTuple):
 
 
 def strips(coverage: Coverage) -> Strips:
-    """On one logarithmic scale. Where there are too many, those with the most sizes."""
+    """Lays the axes out on one logarithmic scale. If there are too many, the fullest are drawn."""
     tried = [axis for axis in coverage.axes if axis.sizes]
     fullest = sorted(tried, key=lambda axis: -len(axis.sizes))[:MOST]
     drawn = [axis for axis in tried if axis in fullest]

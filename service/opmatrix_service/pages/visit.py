@@ -65,7 +65,7 @@ class Visit:
 
     @property
     def once(self) -> str:
-        """The same for a form that arrives twice, as after a double click, and for no other."""
+        """A key that repeats only if the same form arrives twice, as after a double click."""
         sent = repr((self.request.url.path, self.fields.multi_items(), self.upload))
         return f"page-{digest(sent)}" if "once" in self.fields else ""
 

@@ -53,7 +53,7 @@ def audit(store: Store, query: AuditQuery) -> Audit:
 
 
 def _kept(db: Connection, selection: Selection, own: LazyCells) -> Iterator[ClaimedCell]:
-    """By the judgements that are kept beside the current cells."""
+    """Reads the claims, and takes each verdict from the judgement kept beside its cell."""
     table, targets = tables.cells, {target.key: target for target in own.targets}
     named = table.c["op", "dtype", "direction", "target", "verdict", "no_gradient"]
     listed = cells.CURRENT.add_columns(*named).where(selection.condition(db, table))

@@ -133,7 +133,7 @@ def _judged(found: list[Brief]) -> Source:
 
 
 def _kept(db: Connection, selection: Selection) -> Source:
-    """From the judgements that are kept beside the current cells, without opening any cell."""
+    """Reads the judgements that are kept beside the current cells, and opens no cell."""
     table = tables.cells
     where = selection.condition(db, table)
 
@@ -178,7 +178,7 @@ def _worst(tallies: list[Tally], query: MatrixQuery) -> dict[str, int]:
 
 
 def _rows(op: str, marks: dict[tuple[str, Dtype], list[Mark]]) -> list[Row]:
-    """Its faulty dtypes come first, by harm."""
+    """Returns a row for each dtype of the op, with the most harmful faults first."""
     rows = (Row(op=op, dtype=one, cells=marks[op, one]) for one in DTYPES if (op, one) in marks)
     return sorted(rows, key=lambda row: min(0, row.worst.concern))
 

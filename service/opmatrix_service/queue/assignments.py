@@ -43,7 +43,7 @@ Earlier = list[Row[Any]]  # newest first
 
 
 def tasks(db: Connection, shards: Sequence[Row[Any]]) -> dict[str, list[Task]]:
-    """By shard. Each row has its job's `request` too. A shard with no task left is finished."""
+    """Returns each shard's tasks, and finishes any that has none. Rows need a `request` column."""
     by_id = {shard.id: shard for shard in shards}
     requests = {shard.job: JobRequest.model_validate_json(shard.request) for shard in shards}
     targets = known_targets(db)

@@ -68,7 +68,7 @@ def _announce(store: Store, bell: Bell, due: threading.Event, stop: threading.Ev
 
 
 def _send(store: Store, broker: Broker, due: threading.Event, stop: threading.Event) -> None:
-    """Also at each sweep, which replaces any message that has been lost."""
+    """Fills the broker's queues when work comes, and at each sweep, to replace lost messages."""
     while not stop.is_set():
         due.clear()
         try:

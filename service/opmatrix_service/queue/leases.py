@@ -122,7 +122,7 @@ def has_work(db: Connection, worker: Row[Any]) -> bool:
 
 
 def grant_all(store: Store, asks: Sequence[Ask]) -> list[Lease | None]:
-    """For each, the most urgent shard that its worker can take."""
+    """Leases to each asker the most urgent shard that its worker can take."""
     with store.write() as db:
         locks.routine(db)
         granting = _Granting(db, asks, store.settings.lease_seconds)
@@ -154,7 +154,10 @@ class _Granting:
         return list(groups.values())
 
     def serve(self, waiting: list[int]) -> bool:
-        """Takes those that it has settled out of `waiting`. False if no shard suits the rest."""
+        """Grants leases, and removes those asks from `waiting`.
+
+        False if no shard suits the rest.
+        """
         first, hosts = self._asks[waiting[0]], {self._worker(number).host for number in waiting}
         asked = {"worker": first.worker, "job": first.job, "hosts": [*hosts], "most": len(waiting)}
         found = self._db.execute(_TAKE_OF_JOB if first.job else _TAKE, asked).all()
@@ -237,7 +240,7 @@ def _own_workers(db: Connection, asks: Sequence[Ask]) -> dict[str, Row[Any]]:
 
 
 def _own_shards(db: Connection, claims: Sequence[tuple[str, str]]) -> dict[str, Row[Any]]:
-    """By lease, locked. Each claim is a lease and a token."""
+    """Locks the leased shards and returns them by lease. Each claim is a lease and a token."""
     found = {row.lease: row for row in db.execute(_LEASED, {"named": [c[0] for c in claims]})}
     for lease, token in claims:
         if (shard := found.get(lease)) and shard.state == "held" and shard.token != token:
@@ -255,7 +258,7 @@ def _check(finished: Finished, leased: bool) -> None:
 
 
 def _record(db: Connection, fresh: Sequence[tuple[Row[Any], int, Finished]]) -> None:
-    """Each is a shard, the id of one of its tasks, and what came of that."""
+    """Stores finished tasks. Each item is a shard, the id of one of its tasks, and the results."""
     requests = {shard.job: shard.request for shard, _, _ in fresh}
     requests = {job: JobRequest.model_validate_json(text) for job, text in requests.items()}
     targets = known_targets(db)

@@ -58,7 +58,7 @@ def plan(db: Connection, store: Store, job: Row[Any]) -> None:
 
 
 def plan_waiting(db: Connection, store: Store) -> None:
-    """After any change to who is online, or to what they offer."""
+    """Plans the jobs that wait. Call this after any change to the workers or their offers."""
     for job, key, offered in outdated(db, store):
         _start_over(db, job, key, offered)
         plan(db, store, job)
@@ -88,7 +88,7 @@ def outdated(db: Connection, store: Store) -> list[tuple[Row[Any], str, capacity
 def _successor(
     db: Connection, job: Row[Any], key: str, online: Iterable[capacity.Capacity]
 ) -> capacity.Capacity | None:
-    """Where a target's workers have all been upgraded. One that is only offline may come back."""
+    """Finds what a target was upgraded to. A target that is merely offline may come back."""
     if db.execute(select(offers).filter_by(target=key)).first():
         return None
     line = lineage.line(cells.described(db, [key])[key])
@@ -161,7 +161,7 @@ def _plan_target(
 def _preference(
     offered: capacity.Capacity, wanted: dict[str, set[str]], edition: capacity.Edition
 ) -> tuple[object, ...]:
-    """Where workers differ: today's judge, the most ops, and the build that was installed last."""
+    """Where workers differ, prefers today's judge, then the most ops, then the newest build."""
     stock = offered.editions[edition]
     ops = set().union(*(wanted.get(name, ()) for name in stock.catalogs))
     return bool(ops), edition.judge == judges.installed(), len(ops), stock.installed, edition

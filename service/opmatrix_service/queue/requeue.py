@@ -1,8 +1,8 @@
 """What becomes of work that a worker did not finish.
 
-A lost lease does not say which of its tasks, or of the worker's other leases, was to blame. So
-its tasks first go back one to a shard; a task that is lost again runs with nothing beside it; and
-only one that is lost even then is given up.
+When a worker is lost, nothing says which of its tasks was to blame. So each unfinished task is
+queued again in a shard of its own. A task that is lost a second time runs with nothing beside it,
+and is given up only if it is lost then too.
 """
 
 import secrets
@@ -72,7 +72,7 @@ def sweep(store: Store) -> int:
 
 
 def extend_all(store: Store) -> None:
-    """After an outage of the service or the database, during which nobody could renew."""
+    """Extends every lease after an outage, during which no worker could renew."""
     with store.write() as db:
         locks.schedule(db)
         expires = time.time() + store.settings.lease_seconds

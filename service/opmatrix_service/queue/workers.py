@@ -198,14 +198,15 @@ def _set_offers(db: Connection, worker: str, offered: list[Offer]) -> None:
             "target": offer.target.key,
             "catalog": catalog,
             "build": offer.build,
-            "judge": offer.judge or offer.definitions,  # all that a worker of release 0.1 says
+            # Without a judge, the results of a worker of release 0.1 would not be marked as old.
+            "judge": offer.judge or offer.definitions,
             "installed": offer.installed.timestamp() if offer.installed else 0,
         }
         db.execute(insert(offers), {"worker": worker, **terms})
 
 
 def _quarantine(db: Connection, worker: Row[Any], reason: str) -> None:
-    """After a wrong answer, all that it sent since it last passed them is suspect."""
+    """Stops giving a worker work. After a wrong answer, all since its last check is suspect."""
     reason = reason.replace("\0", " ")[:2000] or "It failed its known-answer kernels."
     unstarted = reason.startswith(CANNOT_START)
     if unstarted and worker.quarantine:

@@ -62,7 +62,7 @@ def own(db: Connection, selection: Selection) -> LazyCells:
 
 
 def all_own(db: Connection, selection: Selection) -> list[Cell]:
-    """The same, opened."""
+    """Like `own`, but opens all the cells at once."""
     if singles_out_builds(db, selection):
         return list(own(db, selection))
     return read(db, CURRENT.where(selection.condition(db, cells)))
@@ -79,7 +79,7 @@ def singles_out_builds(db: Connection, selection: Selection) -> bool:
 
 
 def of_job(db: Connection, selection: Selection, start: str) -> LazyCells:
-    """Those of the job, or the report, whose id starts so."""
+    """Returns the cells of the job or the report whose id starts with `start`."""
     return of_runs(db, selection.condition(db, results) & (results.c.job == job_id(db, start)))
 
 
@@ -127,7 +127,7 @@ def every(db: Connection, where: Where = EVERYTHING, job: str = "") -> Iterator[
 
 
 def targets(db: Connection) -> list[Target]:
-    """Those that a worker has offered or a result has come from."""
+    """Returns every target that a worker has offered or that a result has come from."""
     return list(known_targets(db).values())
 
 
@@ -162,14 +162,14 @@ def list_cells(store: Store, query: CellQuery) -> list[Cell]:
 
 
 def list_history(store: Store, query: HistoryQuery) -> list[Cell]:
-    """Newest first, with replays, pull requests and suspect results among them."""
+    """Lists results newest first, including replays, pull requests and suspect ones."""
     newest = RUNS.order_by(results.c.at.desc(), results.c.serial.desc()).limit(query.limit)
     with judgements.reading(store) as db:
         return read(db, newest.where(Selection.of(db, query).condition(db, results)))
 
 
 def witness(store: Store, ref: WitnessRef) -> Exhibit:
-    """By an id from `Cell.witness_id`. Without its family, the cell's worst outcome."""
+    """Finds an outcome by `Cell.witness_id`. An id with no family gives the cell's worst."""
     start, _, family = ref.id.strip().partition("-")
     missing = NotFound(f'No witness is called "{ref.id}". `opmatrix ask` prints the id of each.')
     if not re.fullmatch(r"[0-9a-f]{4,24}", start):

@@ -13,7 +13,7 @@ _PROGRAMS = TypeAdapter(dict[str, Program], config=ConfigDict(defer_build=True))
 
 
 def as_text(cell: Cell) -> str:
-    """As the database and an export hold it."""
+    """Returns the cell as the database and an export hold it."""
     return cell.model_dump_json(exclude_defaults=True)
 
 

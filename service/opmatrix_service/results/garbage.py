@@ -10,7 +10,7 @@ THRESHOLD = 100_000
 
 @contextmanager
 def collected_rarely() -> Iterator[None]:
-    """For the length of one piece of work, since the process may be a user's own."""
+    """Searches less often, but only within the block, since the process may be a user's own."""
     usual = gc.get_threshold()
     if not 0 < usual[0] < THRESHOLD:  # switched off, or another thread has raised it
         yield

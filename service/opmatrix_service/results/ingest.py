@@ -80,7 +80,7 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def _unknown(db: Connection, batch: Mapping[str, Cell]) -> tuple[dict[str, Cell], list[Cell]]:
-    """Those to store, by fingerprint; and which of them take an anonymous copy's place."""
+    """Returns the new cells by fingerprint, and those of them that replace an anonymous copy."""
     stored = select(*results.c["fingerprint", "id", "suspect"])
     known = db.execute(stored.where(results.c.fingerprint.in_(batch))).all()
     # A host's later export says which of its earlier results came from a card that went bad.
@@ -118,7 +118,7 @@ def _store(db: Connection, fresh: Mapping[str, Cell], now: datetime) -> None:
 
 
 def _mark(db: Connection, which: ColumnElement[bool]) -> list[Cell]:
-    """As suspect. Returns the marked cells, without their outcomes."""
+    """Marks results as suspect, and returns their cells without the outcomes."""
     marked = []
     for body in db.scalars(select(results.c.body).where(which, ~results.c.suspect)).all():
         cell = Cell.model_validate_json(body)

@@ -25,7 +25,7 @@ _KEPT = select(facts.c.value).where(facts.c.name == "judge")
 
 @contextmanager
 def reading(store: Store) -> Iterator[Connection]:
-    """As `Store.read`, for whatever looks at the current cells."""
+    """Like `Store.read`, but first brings the current cells up to this release's rules."""
     with store.read() as db:
         if db.scalar(_KEPT) == _rules():
             yield db

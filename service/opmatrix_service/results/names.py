@@ -57,7 +57,7 @@ class Names:
         return text if text in NAMES else spelling.op(text, self._scope(text, backends))
 
     def home_of(self, ops: Collection[str]) -> list[str]:
-        """Where no backend is given: eager torch if it has any of the ops, else those that do."""
+        """Picks the backends for these ops: eager torch if it has any, or else those that do."""
         default = spelling.DEFAULT_BACKEND
         if not (NAMES.isdisjoint(ops) and self._by_backend[default].isdisjoint(ops)):
             return [default]

@@ -29,14 +29,14 @@ def standing(db: Connection, selection: Selection, with_shipped: bool | None = N
 
 
 def every(db: Connection, selection: Selection, with_shipped: bool | None = None) -> list[Cell]:
-    """The same for a few ops, all at once and in fewer queries."""
+    """Like `standing`, but opens a few ops' cells at once and in fewer queries."""
     own = [] if with_shipped else cells.all_own(db, selection)
     gaps = _Gaps(selection, with_shipped, lambda _: map(_question, own))
     return own + gaps.fill(gaps.ops, shipped.cells)
 
 
 def shipped_cells(db: Connection, selection: Selection, with_shipped: bool | None) -> LazyCells:
-    """Those of `standing` that are shipped."""
+    """Returns only the shipped cells among those that stand."""
     gaps = _Gaps(selection, with_shipped, partial(_answered, db, selection))
     return LazyCells(gaps.ops, gaps.targets, lambda ops: gaps.fill(ops, shipped.cells), True)
 
@@ -74,7 +74,7 @@ class _Gaps:
 
 
 def _question(cell: Cell | Brief) -> Question:
-    """Equal for two cells where one's own replaces the shipped one."""
+    """One's own cell replaces a shipped one if they share this key."""
     return cell.op, cell.dtype, cell.direction, _place(cell.target)
 
 
@@ -84,7 +84,7 @@ def _place(target: Target) -> tuple[str, ...]:
 
 
 def _answered(db: Connection, selection: Selection, targets: set[Target]) -> Iterable[Question]:
-    """By one's own cells, as far as they bear on these shipped targets."""
+    """Returns the questions about these shipped targets that one's own cells have answered."""
     if cells.singles_out_builds(db, selection):
         return map(_question, cells.own(db, selection))
     asked, table = set(map(_place, targets)), tables.cells

@@ -32,7 +32,7 @@ def note_commit(db: Connection, labels: Labels, at: datetime) -> None:
 def ordered(
     db: Connection, origins: Iterable[Provenance], now: datetime
 ) -> dict[Provenance, Provenance]:
-    """For each of these, the same with its place in the order."""
+    """Maps each provenance to a copy that says when its build and its commit first ran."""
     revisions_of = {origin: _revisions(origin) for origin in set(origins)}
     seen: dict[_Revision, float] = {}
     for origin, its in revisions_of.items():
@@ -64,7 +64,7 @@ def _commit(labels: Labels) -> _Revision:
 
 
 def _revisions(origin: Provenance) -> dict[str, _Revision]:
-    """By the field that says when each was first run."""
+    """Returns its commit and its build, each under the field that holds its first run."""
     found = {"commit_since": _commit(origin.labels)} if origin.labels.commit else {}
     if origin.build and not origin.replay:
         installed = origin.installed.timestamp() if origin.installed else 0

@@ -60,7 +60,7 @@ class Selection:
         return list(filter(self.selector.admits, known_targets(db).values()))
 
     def condition(self, db: Connection, table: Table) -> Condition:
-        """For the tables `cells` and `results`."""
+        """Returns the selection as SQL, for the table `cells` or `results`."""
         parts = [table.c.dtype.in_(self.dtypes), table.c.direction.in_(self.directions)]
         if self.ops is not None:
             parts.append(table.c.op.in_(sorted(self.ops)))
@@ -70,12 +70,12 @@ class Selection:
 
 
 def known_targets(db: Connection) -> dict[str, Target]:
-    """By key, those that a worker has offered or a result has come from."""
+    """Returns, by key, every target that a worker has offered or a result has come from."""
     return {key: _parsed(body) for key, body in db.execute(_TARGETS)}
 
 
 def starting(column: ColumnElement[str], start: str) -> Condition:
-    """For hex digits: as a range, which an index serves on both databases."""
+    """Tests a column of hex digits for a prefix. A range lets both databases use an index."""
     return column.between(start, f"{start}z") & (func.substr(column, 1, len(start)) == start)
 
 

@@ -40,7 +40,7 @@ def cells(op: str, archives: Archives) -> list[Cell]:
 
 @cache
 def briefs(op: str, archives: Archives, policy: Policy) -> list[Brief]:
-    """The same in brief."""
+    """Returns what a matrix needs of an op's cells, from the kept marks where there are any."""
     kept = {archive: _kept_marks(archive) for archive in archives} if policy == DEFAULT else {}
     if not (kept and all(kept.values())):
         return [brief(cell, policy) for cell in cells(op, archives)]

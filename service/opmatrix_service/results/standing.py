@@ -27,7 +27,7 @@ Histories = dict[Key, dict[str, Cell]]  # results by their ids
 
 
 def row(cell: Cell) -> dict[str, Any]:
-    """Its row in `cells`, were it current."""
+    """Returns the row that this result would have in `cells` if it were current."""
     judgement = cell.judge()
     return _place(cell) | {
         "verdict": judgement.verdict.value,

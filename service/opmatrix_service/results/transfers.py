@@ -24,7 +24,7 @@ def export(store: Store, query: ExportQuery, file: IO[bytes]) -> None:
 
 @collected_rarely()
 def import_(store: Store, file: IO[bytes]) -> Imported:
-    """All of the file or, if any of it is refused, none."""
+    """Imports all of the file or, if any of it is refused, none of it."""
     archive.verify(file)
     opened = archive.Archive(file)
     judgements.refresh(store)  # in a new store, the first matrix would judge all of it again

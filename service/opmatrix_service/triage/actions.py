@@ -112,7 +112,7 @@ def _started_by(db: Connection, once: str) -> list[str]:
 
 
 def _asked(db: Connection, job: str) -> JobRequest | None:
-    """Nothing for results that came in an export."""
+    """Returns the job's request, or None if its results came in an export."""
     request = db.scalar(select(queue.jobs.c.request).filter_by(id=job))
     return JobRequest.model_validate_json(request) if request else None
 
@@ -129,7 +129,7 @@ def _again(places: Sequence[Place], origin: JobRequest | Provenance) -> JobReque
 
 
 def _hosts(db: Connection, store: Store, cell: Cell) -> list[str]:
-    """Its own host, for which a job will wait, and one other that is online."""
+    """Returns the cell's own host, for which a job will wait, and one other that is online."""
     origin = cell.provenance
     able = (
         select(workers.c.host)

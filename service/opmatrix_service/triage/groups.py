@@ -91,7 +91,7 @@ def _actions(db: Connection) -> dict[int, Action]:
 def _watched(
     db: Connection, dossiers: list[Dossier], actions: Iterable[Action]
 ) -> list[tuple[Action, Dossier]]:
-    """Each link and mute with each failure that it covers, whose `turns` this fills in."""
+    """Pairs each link and mute with the failures that it covers, and fills in their `turns`."""
     by_group: dict[str, list[Action]] = defaultdict(list)
     for action in actions:
         by_group[action.group].append(action)

@@ -109,7 +109,7 @@ class Reports:
         return list(kept)
 
     def rows(self, report: Report, wanted: Mapping[int, str]) -> list[Row]:
-        """Those that it has of the wanted tests, which are titles by their fingerprints."""
+        """Returns the report's rows for the `wanted` tests, which maps fingerprints to titles."""
         if not wanted:
             return []
         failures = self.failures(report)
@@ -151,7 +151,7 @@ class Reports:
 
 
 def latest(found: Sequence[Report], count: int) -> list[Report]:
-    """Those of each target's last few runs."""
+    """Returns the reports of each target's last few runs."""
     runs: dict[Target, dict[str, list[Report]]] = defaultdict(lambda: defaultdict(list))
     for report in found:
         runs[report.target][report.run].append(report)

@@ -11,7 +11,7 @@ import torch
 from torch.testing._internal import common_cuda
 
 from opmatrix_core.audit import findings, patching, source
-from opmatrix_core.audit.claimed_cells import glance
+from opmatrix_core.audit.claimed_cells import claimed_cell
 from opmatrix_core.formats import FORMATS
 from opmatrix_core.nouns import DIRECTIONS
 from opmatrix_core.policy import DEFAULT
@@ -52,7 +52,7 @@ def results(tables, states):
 
 
 def plain(cells):
-    found = findings.audit([glance(one, DEFAULT) for one in cells], {one.op for one in cells})
+    found = findings.audit([claimed_cell(one, DEFAULT) for one in cells], {one.op for one in cells})
     return list(filter(patching.is_plain, found.findings))
 
 

@@ -30,7 +30,7 @@ class Table(NamedTuple):
 
 
 def read(checkout: Path) -> Table:
-    """From the root of PyTorch's repository, a site-packages folder, or the torch folder itself."""
+    """Reads the table from PyTorch's repository, a site-packages folder or the torch folder."""
     prefix = "torch/" if (checkout / "torch" / source.MAIN).exists() else ""
     package = checkout / prefix
     try:
@@ -109,7 +109,7 @@ class _Amendment:
         self._reasons: dict[int, str] = {}
 
     def make(self, findings: list[Finding]) -> dict[int, str]:
-        """By each finding's `id`, why it is left. Nothing for those that are settled."""
+        """Edits the entry. Returns, by each finding's `id`, why it was left: empty if settled."""
         alike: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
         for one in findings:
             alike[one.kind, one.test, one.dtype, one.direction, one.target.device].append(one)
@@ -138,7 +138,7 @@ class _Amendment:
             self._leave(findings, str(error))
 
     def _gate(self, finding: Finding) -> str | None:
-        """Under which its dtype is to be listed. None if this table agrees already."""
+        """Returns the condition under which to list the dtype, or None if the table agrees."""
         device, adding = finding.target.device, finding.kind is Kind.UNCLAIMED
         barred = not dtypes.has_backward(self._entry) or FORMATS[finding.dtype].quantised
         if finding.direction == "backward" and barred:

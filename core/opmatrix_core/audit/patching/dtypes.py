@@ -26,7 +26,7 @@ _CLOSED = {opened: name for name, opened in _OPEN.items()}
 
 
 def gate_of(entry: Entry, scope: Scope, dtype: str) -> str:
-    """As the entry stands."""
+    """Returns the condition under which the entry lists the dtype today."""
     return _listing(_deciding(entry, scope)).get(dtype, NEVER)
 
 

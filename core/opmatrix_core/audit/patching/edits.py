@@ -50,7 +50,7 @@ class Editor:
         self._edits.append((end, end, self._comma(node) + text))
 
     def delete(self, node: Node) -> None:
-        """With its comma and, where it has lines to itself, with those and with its comment."""
+        """Deletes a node and its comma. If it has lines to itself, those and its comment go too."""
         start, end = self._span(node)
         after = re.compile(rb"[ \t]*,?[ \t]*(#[^\r\n]*)?(\r?\n)?").match(self._text, end)
         assert after and node.end_lineno

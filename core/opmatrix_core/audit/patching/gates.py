@@ -24,7 +24,7 @@ def names_in(gate: str) -> list[str]:
 
 
 def admits(gate: str, point: Point) -> bool | None:
-    """On an NVIDIA card. None if the gate asks about something else."""
+    """Whether the gate holds on an NVIDIA card at that point. None if it tests something else."""
     [ours, *more] = [x for x in gate.split(" or ") if not _ELSEWHERE.fullmatch(x)] or [NEVER]
     if ours in (ALWAYS, NEVER):
         return ours == ALWAYS
@@ -40,7 +40,7 @@ def admits(gate: str, point: Point) -> bool | None:
 
 
 def fitting(works: Sequence[Point], fails: Sequence[Point], sms: Collection[int], old: str) -> str:
-    """As with `opmatrix gate`, each threshold sits on what works, so that a gap is shut out."""
+    """Returns a gate that starts at the oldest target that works, and admits none that fails."""
     choices = [NEVER]
     if works:
         oldest = min(point["sm"].major for point in works)

@@ -143,7 +143,7 @@ class Backlog:
             self._masks |= odd - {None}
 
     def _calls(self, entries: list[Entry]) -> list[Call]:
-        """With every peak, but for those of results that have been overwritten since."""
+        """Turns entries into calls, and measures each result that has not been overwritten."""
         if self._stream:
             torch.cuda.synchronize(self._stream.device)
         later = [*(x for one in self._sent for x in one.entries), *self._entries]

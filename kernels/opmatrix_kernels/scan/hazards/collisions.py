@@ -159,7 +159,7 @@ def _positions(exact: Tensor) -> Iterator[Tensor]:
 
 
 def _is_spaced(line: np.ndarray[tuple[int], np.dtype[np.float64]]) -> bool | None:
-    """None where it hardly changes."""
+    """Whether the values are evenly spaced. None if they hardly change."""
     if not np.isfinite(line).all():
         return False
     steps = np.diff(line)

@@ -64,7 +64,7 @@ class Findings:
             first.tensors = list(dict.fromkeys(first.tensors + new.tensors))
 
     def all(self) -> list[Finding]:
-        """In the order in which they showed. Beside an overflow, a near one is no news."""
+        """Returns them as they showed. A near overflow is left out if a real one was found."""
         found = sorted(self.by_line.values(), key=lambda one: one.step)
         overflows = any(one.kind == "non-finite" for one in found)
         return [one for one in found if not (overflows and one.kind == "near-overflow")]

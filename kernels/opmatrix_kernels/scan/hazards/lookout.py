@@ -46,7 +46,7 @@ class Lookout:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """For the scan's own work, which no mode may see and which must not stop the program."""
+        """Hides the scan's own work from every mode, and keeps its errors from the program."""
         with self._lock, private.without_modes(), (attempt := Recoverable()):
             yield
         if attempt.error:
@@ -96,7 +96,7 @@ class Lookout:
             self._updates.review(everything, stepped=True, weights=weights)
 
     def between_passes(self) -> None:
-        """For a program that has no optimizer, or accumulates many gradients."""
+        """Reviews what has been seen, where a program has no optimizer or seldom steps it."""
         self.backlog.drain()
         with self.aside():
             self._underflow.review()

@@ -44,7 +44,7 @@ class _Origin:
 
     @property
     def rank(self) -> tuple[bool, bool]:
-        """Where two meet, the result is put down to the lower."""
+        """If two origins meet in one call, the one of lower rank is blamed for the result."""
         return self.given, self.skippable
 
 

@@ -110,7 +110,7 @@ class Tally:
 
 
 def verdict(tallies: Sequence[Tally]) -> Finding | None:
-    """On the tensors of one role that one line updates."""
+    """Decides whether one line loses too much of its updates to the tensors of one role."""
     tallies = [one for one in tallies if one.weight]
     evidence = sum(one.elements * one.rounds for one in tallies)
     if not tallies or (evidence < _EVIDENCE and not tallies[0].counts):

@@ -387,7 +387,7 @@ def _elementwise(op: Aten, sample: Sample) -> list[Tensor]:
 
 
 def _spread(op: Aten, sample: Sample) -> list[Tensor]:
-    """The same, each in the result's shape."""
+    """Returns the elementwise operands, each broadcast to the result's shape."""
     operands = _elementwise(op, sample)
     shapes = [x.shape for x in op.written(sample) or operands]
     shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)

@@ -71,7 +71,7 @@ def witness(id: Line, store: Stored) -> Exhibit:
 
 
 def _array(found: Iterable[Cell]) -> Response:
-    """By way of a file, since a whole fleet's cells do not fit in memory."""
+    """Sends a JSON array by way of a file, since a whole fleet's cells do not fit in memory."""
 
     def write(file: IO[bytes]) -> None:
         file.write(b"[")

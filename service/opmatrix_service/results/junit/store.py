@@ -65,7 +65,7 @@ def import_junit(store: Store, upload: Upload, parts: Iterable[tuple[str, bytes]
 
 
 def _code(labels: Labels) -> str:
-    """Equal for two uploads that tested the same code."""
+    """Two uploads share this key if they tested the same code."""
     branch = "" if labels.mainline or labels.pull_request else labels.branch
     return "\n".join((labels.commit, branch, labels.pull_request))
 
