@@ -14,8 +14,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import opmatrix
-from opmatrix_core.answers import LARGEST_PAGE
 from opmatrix_core.coverage import short
+from opmatrix_core.matrix import LARGEST_PAGE
 
 BF16 = re.compile("bf16|bfloat16|nvjet", re.IGNORECASE)
 
