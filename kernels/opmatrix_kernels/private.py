@@ -123,6 +123,17 @@ def function_of(op: CustomOpDef) -> Callable[..., Any]:
         return op._init_fn
 
 
+@cache
+def written_in_python(op: OpOverload) -> Callable[..., Any] | None:
+    """The function of one of torch.nn's own custom ops."""
+    if op.namespace != "torch_nn":
+        return None
+    with _needed():
+        from torch._library.custom_ops import OPDEFS
+
+    return function_of(OPDEFS[op.name()]) if op.name() in OPDEFS else None
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """ATen ops as formulas of simpler ones."""
     with _needed():

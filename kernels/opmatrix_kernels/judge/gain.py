@@ -4,7 +4,7 @@ Each element of it may be within what its own roundings allow. But honest roundi
 and seldom agree, so the median of the relative errors is held to those of the honest variants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class Gain:
     expected: Vector
     unit: float
     value: float = 0
-    spread: float = 0
+    spreads: dict[str, float] = field(default_factory=dict)  # by allowance
 
     @classmethod
     @np.errstate(all="ignore")
@@ -49,10 +49,11 @@ class Gain:
 
     @property
     def _explained(self) -> float:
-        return self.unit / 2 + self.spread
+        return self.unit / 2 + max(self.spreads.values(), default=0)
 
-    def allow(self, flat: Tensor) -> None:
-        self.spread = max(self.spread, abs(self._median(vector(flat[self.at.to(flat.device)]))))
+    def allow(self, name: str, flat: Tensor) -> None:
+        spread = abs(self._median(vector(flat[self.at.to(flat.device)])))
+        self.spreads[name] = max(self.spreads.get(name, 0), spread)
 
     def excess_of(self, flat: Tensor) -> float:
         return abs(self._median(vector(flat[self.at.to(flat.device)]))) / self._explained

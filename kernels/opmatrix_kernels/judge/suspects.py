@@ -22,7 +22,7 @@ from opmatrix_kernels.numbers.precision import FLOAT32
 # "once": one rounding of a value that is near in float32.
 # "exact": the same bits, for an op that only moves values. "discrete": an integer or a code.
 Rule = Literal["near", "once", "exact", "discrete"]
-_SAMPLE = 1 << 15
+_SAMPLE, _WORST = 1 << 15, 64
 
 
 @dataclass
@@ -49,14 +49,17 @@ class Suspects:
 
     def __init__(self, tensor: Compared, floor: float, ordered: bool, thin: bool = False) -> None:
         """An excess up to `floor` is explained. Integers are `ordered` unless they are indices.
-        With `thin`, a vast number is cut to one in `stride`, which is enough to show a fault."""
+        With `thin`, a vast number is cut to the worst few and one in `stride` of the rest."""
         self._tensor, self._floor, self._ordered = tensor, floor, ordered
         self._bitwise = tensor.rule in ("exact", "discrete")
         got = tensor.got.to(tensor.expected.device).double().reshape(-1)
         expected = tensor.expected.double().reshape(-1)
         self.at = self._doubtful(got, expected).nonzero()[:, 0]
         self.stride = len(self.at) // _SAMPLE | 1 if thin and len(self.at) > 8 * _SAMPLE else 1
-        self.at = self.at[:: self.stride]
+        if self.stride > 1:
+            errors = (got[self.at] - expected[self.at]).abs_().nan_to_num_(math.inf)
+            worst = self.at[errors.topk(_WORST, sorted=False).indices]
+            self.at = torch.cat([self.at[:: self.stride], worst]).unique()
         self.got, self.expected = vector(got[self.at]), vector(expected[self.at])
         self._centre, self._spread = self.expected.copy(), np.zeros_like(self.got)
         self._spreads: dict[str, Vector] = {}  # by allowance
@@ -67,7 +70,12 @@ class Suspects:
         self._settle()
 
     def __bool__(self) -> bool:
-        return bool(len(self.got) or (self.gain and self.gain.excess > self._floor))
+        return bool(self.count)
+
+    @property
+    def count(self) -> int:
+        """Of what is unexplained: elements, and the gain."""
+        return len(self.got) + bool(self.gain and self.gain.excess > self._floor)
 
     @property
     def excess(self) -> float:
@@ -92,7 +100,7 @@ class Suspects:
             return None
         flat = tensors[position].reshape(-1)
         if self.gain and self.gain.excess > self._floor:
-            self.gain.allow(flat)
+            self.gain.allow(name, flat)
         other = vector(flat[self.at.to(flat.device)])
         if isinstance(bound, Variant) and not self._bitwise:
             self._widen(name, other, bound.literal)
@@ -101,11 +109,18 @@ class Suspects:
         return self._settle()
 
     @np.errstate(all="ignore")
-    def leads(self, name: str) -> bool:
-        """Whether that allowance gives much of the spread here, or none has given any."""
-        if name not in self._spreads or not len(self.got):
-            return True
-        return bool(np.where(self._spread, self._spreads[name] / self._spread, 1).mean() >= 0.4)
+    def lead(self, name: str) -> float:
+        """That allowance's share of the spread, beside the greatest share. 1 until it gives one."""
+        if name not in self._spreads:
+            return 1
+        shares = self.gain.spreads if self.gain else {}
+        if len(self.got):
+            few = slice(None, None, len(self.got) // 1024 + 1)
+            shares = {
+                other: float(np.where(self._spread[few], x[few] / self._spread[few], 1).mean())
+                for other, x in self._spreads.items()
+            }
+        return shares.get(name, 0) / most if (most := max(shares.values(), default=0)) else 1
 
     @np.errstate(all="ignore")
     def _widen(self, name: str, other: Vector, literal: bool) -> None:
@@ -133,20 +148,21 @@ class Suspects:
         self.excesses = self._excesses()
         if (open_ := self.excesses > self._floor).all():
             return None
-        self.explained = max(self.explained, float(self.excesses[~open_].max()))
-        got, expected = self.got[~open_], self.expected[~open_]
+        closed = np.flatnonzero(~open_)
+        self.explained = max(self.explained, float(self.excesses[closed].max()))
+        got, expected = self.got[closed], self.expected[closed]
         error = np.abs(got - expected)
         # What has cancelled to next to nothing has no share to speak of.
-        shares = np.where(
-            error <= self._faint, 0, np.nan_to_num(error / np.abs(expected), nan=1, posinf=1)
-        )
-        most = np.lexsort((_finite(error), np.minimum(shares, 1).round(1)))[-1]
-        self.at = self.at[torch.from_numpy(open_).to(self.at.device)]
+        shares = np.where(error <= self._faint, 0, np.fmin(error / np.abs(expected), 1))
+        tenths = shares.round(1)
+        most = np.where(tenths == tenths.max(), _finite(error), -1).argmax()
+        left = np.flatnonzero(open_)
+        self.at = self.at[torch.from_numpy(left).to(self.at.device, non_blocking=True)]
         self.got, self.expected, self._centre, self._spread, self.excesses = (
-            x[open_] for x in (self.got, self.expected, self._centre, self._spread, self.excesses)
+            x[left] for x in (self.got, self.expected, self._centre, self._spread, self.excesses)
         )
-        self._spreads = {name: spread[open_] for name, spread in self._spreads.items()}
-        return Excused(float(got[most]), float(expected[most]), min(float(shares[most]), 1))
+        self._spreads = {name: spread[left] for name, spread in self._spreads.items()}
+        return Excused(float(got[most]), float(expected[most]), float(shares[most]))
 
     def worst(self, margin: float) -> Element:
         """`margin` is that of the policy that will be asked what it allows."""
@@ -219,8 +235,10 @@ class Suspects:
                 (self._tensor.rule == "exact") & (got == 0) & np.signbit(nearest) & ~np.signbit(got)
             )
             return np.where(_alike(got, nearest) & ~lost_sign, 0, np.inf)
+        if np.isfinite(errors := np.abs(got - centre)).all():
+            return errors
         overshoot = np.maximum(format_of(dtype).largest - np.sign(got) * centre, 0)
-        errors = np.where(np.isinf(got) & np.isfinite(centre), overshoot, np.abs(got - centre))
+        errors = np.where(np.isinf(got) & np.isfinite(centre), overshoot, errors)
         return np.where(_alike(got, centre), 0, np.where(np.isnan(errors), np.inf, errors))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from opmatrix_core.nouns import DIRECTIONS, Direction
-from opmatrix_core.policy import DEFAULT, FLOOR, WIDEST
+from opmatrix_core.policy import DEFAULT, FLOOR
 from opmatrix_kernels.judge import drift
 from opmatrix_kernels.judge.allowances.reruns import Reruns
 from opmatrix_kernels.judge.compare import CEILING, compare, compare_all
@@ -67,7 +67,9 @@ def measure(
         for tensor in open_:
             tensor.suspects = Suspects(tensor, floor(tensor), ordered, thin)
         _excuse([x for x in open_ if x.suspects], case, needed)
-        open_ = [x for x in open_ if _only_sampled(x)]
+        # A sample can show that a direction fails, but not that it passes.
+        failed = {x.direction for x in open_ if x.suspects and x.suspects.excess > DEFAULT.margin}
+        open_ = [x for x in open_ if _only_sampled(x) and x.direction not in failed]
     measured = {
         d: Measurement(Status.UNJUDGED, "not looked into, after other failures") for d in left
     }
@@ -95,9 +97,7 @@ def still_fails(tensors: list[Compared], got: Values, direction: Direction) -> b
 
 
 def _only_sampled(tensor: Compared) -> bool:
-    """A sample can show that a tensor fails every policy, and nothing less."""
-    suspects = tensor.suspects
-    return suspects is not None and suspects.stride > 1 and suspects.excess <= WIDEST
+    return tensor.suspects is not None and tensor.suspects.stride > 1
 
 
 def _excuse(tensors: list[Compared], case: Reruns, needed: Needed) -> None:

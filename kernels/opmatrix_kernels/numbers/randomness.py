@@ -1,6 +1,7 @@
 """Random values that repeat from run to run."""
 
 import random
+import sys
 from functools import cache
 
 import numpy as np
@@ -38,13 +39,19 @@ class Noise:
             tensor, tensor.abs().nan_to_num_(0, 0, 0), self.like(tensor), value=unit
         )
 
-    def misround(self, tensor: Tensor, unit: float, floor: float = 0) -> Tensor:
+    def misround(
+        self, tensor: Tensor, unit: float, floor: float = 0, unless: torch.dtype | None = None
+    ) -> Tensor:
         """The same for float64, but as rounding would: equal sizes move alike, so that a tie stays
-        one, and no sign changes. A small element moves by up to `floor`."""
+        one, and no sign changes. A small element moves by up to `floor`, and none moves that the
+        dtype `unless` holds exactly."""
         size = tensor.abs()
         hashed = (size.view(torch.int64) * (self._salts.getrandbits(63) | 1)).double()
-        reach = size.nan_to_num(0, 0, 0).clamp_(min=floor / unit)
-        return size.addcmul_(reach, hashed, value=unit / 2**63).clamp_(min=0).copysign_(tensor)
+        if unless:  # `where` would take longer than all the rest
+            hashed *= size.to(unless).double().sub_(size).sign_().abs_()
+        reach = size.clamp(floor / unit, sys.float_info.max / 4)
+        moved = size.addcmul_(hashed.mul_(unit / 2**63), reach)
+        return (moved.clamp_(min=0) if floor else moved).copysign_(tensor)
 
 
 def follow_torch() -> None:

@@ -27,6 +27,8 @@ class Kind(Enum):
     SCALES = auto()  # pointwise, and a sum of terms that are products
     SUMS = auto()  # a plain reduction, which is one step of a larger formula
     MULTIPLIES = auto()  # matrices
+    NESTS = auto()  # multiplies them along one axis, and the result along another
+    HIDES_PRODUCTS = auto()  # multiplies matrices on the way
     TRANSFORMS = auto()  # by FFT, which mixes all the elements of a signal
     FACTORISES = auto()  # which mixes all the elements of a matrix
     QUANTISES = auto()  # rounds to a format of few bits, which the oracle does too
@@ -37,6 +39,7 @@ class Kind(Enum):
     RESAMPLES = auto()  # takes the nearest element, by a scale
     RAMPS = auto()  # makes evenly spaced numbers
     HINGES = auto()  # takes its slope from a comparison of values that it has computed
+    MARGINS = auto()  # adds up differences, each cut off at zero
     SEEDED = auto()  # it may draw random numbers
     CASTS = auto()  # moves each value as it is, perhaps to another dtype
     FILLS = auto()  # takes a shape from its first operand, and no value
@@ -52,6 +55,9 @@ class Kind(Enum):
 # They give no value that was not there before, so they have nothing to round.
 EXACT = frozenset({Kind.ALLOCATES, Kind.MOVES, Kind.INDEXES, Kind.DECIDES})
 UNROUNDED = EXACT | {Kind.PICKS, Kind.SELECTS}
+MULTIPLYING = frozenset({Kind.MULTIPLIES, Kind.HIDES_PRODUCTS})
+# A slight change of an input may change their results, or their gradients, by a jump.
+JUMPING = frozenset({Kind.DECIDES, Kind.PICKS, Kind.SELECTS, Kind.LOCATES, Kind.RESAMPLES})
 
 # By name, without the underscore of an in-place form.
 _TABLE = {
@@ -101,6 +107,11 @@ _TABLE = {
     """,
     Kind.SCALES: "add sub rsub addcmul addcdiv lerp",
     Kind.SUMS: "sum mean",
+    Kind.NESTS: "_trilinear",
+    Kind.HIDES_PRODUCTS: """
+        convolution_backward _euclidean_dist linalg_matrix_exp linalg_pinv sparse_sampled_addmm
+        linalg_householder_product
+    """,
     Kind.TRANSFORMS: "_fft_r2c _fft_c2r _fft_c2c",
     Kind.FACTORISES: """
         linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_cholesky_ex cholesky cholesky_solve
@@ -132,6 +143,7 @@ _TABLE = {
     Kind.HINGES: """
         multi_margin_loss multilabel_margin_loss_forward logit _cdist_forward _pdist_forward dist
     """,
+    Kind.MARGINS: "multi_margin_loss multilabel_margin_loss_forward",
     Kind.CASTS: "copy _to_copy clone",
     Kind.FILLS: """
         fill zero copy normal uniform empty_like zeros_like ones_like full_like rand_like randn_like
@@ -155,6 +167,14 @@ PRODUCTS: dict[str, Callable[..., int]] = {
         # The fifth of the rest says whether it is transposed.
         math.prod(weight.shape[2:]) * weight.shape[0 if rest[4] else 1]
     ),
+}
+# Pointwise ops of two operands, in CUDA C++ on doubles. PyTorch's float64 kernels do the same.
+FORMULAS = {
+    "add": "a + b",
+    "sub": "a - b",
+    "mul": "a * b",
+    "div": "a / b",
+    **{name: f"{name}(a, b)" for name in ("atan2", "fmod", "hypot", "pow")},
 }
 _TAGS = {
     torch.Tag.pointwise: Kind.POINTWISE,

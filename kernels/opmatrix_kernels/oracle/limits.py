@@ -103,7 +103,7 @@ def _next_after(x: Tensor, toward: Tensor, dtype: torch.dtype) -> Tensor:
     step = torch.where(near.abs() < format.tiny, format.step, step)
     grid = torch.where(toward > x, (near / step).ceil(), (near / step).floor()) * step
     inwards = near.clamp(-format.largest, format.largest)
-    return torch.where(x == toward, near, torch.where(x.isinf(), inwards, grid))
+    return torch.where(x == toward, near, torch.where(x.abs() > format.largest, inwards, grid))
 
 
 _DEFAULTS = {"nan_to_num": _nan_to_num, "_fused_rms_norm": _norm}

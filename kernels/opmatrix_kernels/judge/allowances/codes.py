@@ -14,7 +14,7 @@ from opmatrix_kernels.judge.allowances.stepwise import Arguments, Keywords, with
 from opmatrix_kernels.judge.allowances.table import ROUNDS, Answer, Bound, Variant, allowance
 from opmatrix_kernels.numbers import quantizing
 from opmatrix_kernels.numbers.quantizing import Leaning
-from opmatrix_kernels.ops.aten import Kind, kinds_of, makes_codes, name_of
+from opmatrix_kernels.ops.aten import MULTIPLYING, Kind, kinds_of, makes_codes
 from opmatrix_kernels.private import OpOverload
 
 # Of a value. A kernel in float32 may multiply by a scale's reciprocal, or use a fast exponential.
@@ -67,7 +67,7 @@ def declared_compute(case: Reruns) -> Iterator[Variant]:
         return case.noise.misround(x, format.unit, largest / format.largest * format.step / 2)
 
     def step(change: Any, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        multiplies = Kind.MULTIPLIES in kinds_of(func) or name_of(func) == "convolution_backward"
+        multiplies = kinds_of(func) & MULTIPLYING
         return with_operands(func, args, kwargs, change) if multiplies else func(*args, **kwargs)
 
     # Rounding as it is really done also has a bias, which shows where many terms are added up.

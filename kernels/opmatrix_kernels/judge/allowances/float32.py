@@ -31,7 +31,7 @@ from opmatrix_kernels.private import OpOverload
 _APPROXIMATION = 6
 
 
-@allowance("float32-too", reading=True)
+@allowance("float32-too", reading=True, wait=1)
 def float32_too(case: Reruns) -> Iterator[Answer]:
     """The reference is as far off in float32, which is no fault of the dtype."""
     doubles = any(x.dtype is torch.float64 for x in case.native.tensors)
@@ -55,12 +55,13 @@ def float32_inside(case: Reruns) -> Iterator[Variant]:
     rounded_numbers = case.sample.with_leaves(narrowed) if float in map(type, leaves) else None
     for number in range(ROUNDS):
         values = case.run(
-            step,
-            opens=_opens,
+            partial(step, (-1) ** (number // 2)),
+            # A function that has a formula may also be approximated as a whole.
+            opens=_opens if number % 4 != 2 else scales,
             # Now and then autograd's usual formulas, which differ under a dispatch mode.
-            backward_too=number % 4 != 2,
+            backward_too=number % 4 != 1,
             rounds_to=torch.float32,
-            sample=rounded_numbers if number % 2 else None,
+            sample=rounded_numbers if number % 3 else None,
             change=moved if case.traits.sums and not decides else None,
             upstream={i: case.noise.shake(x, FLOAT32.unit) for i, x in case.upstream.items()},
         )
@@ -71,11 +72,13 @@ def _opens(func: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
     return Kind.BASIC not in kinds_of(func) or bool(kwargs) or scales(func, args, kwargs)
 
 
-def _step(noise: Noise, tested: bool, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-    """`tested` is whether float32 is the dtype under test."""
+def _step(
+    noise: Noise, tested: bool, way: int, func: OpOverload, args: Arguments, kwargs: Keywords
+) -> Any:
+    """`tested` is whether float32 is the dtype under test. Places move by the sign of `way`."""
     kinds, unit = kinds_of(func), FLOAT32.unit
     if Kind.LOCATES in kinds:
-        args = _relocated(noise, func, args)
+        args = _relocated(noise, way, func, args)
     if Kind.RESAMPLES in kinds:
         args, kwargs = _rescaled(noise, func, args, kwargs)
     if not kinds.isdisjoint(UNROUNDED):
@@ -150,7 +153,7 @@ def _term_sizes(func: OpOverload, args: Arguments, kwargs: Keywords, opaque: boo
     ]
 
 
-def _relocated(noise: Noise, func: OpOverload, args: Arguments) -> Arguments:
+def _relocated(noise: Noise, way: int, func: OpOverload, args: Arguments) -> Arguments:
     """A place is measured from the edge, so it is rounded at the size of the whole span."""
     given = named(func, args, {})
     places = next((given[name] for name in ("grid", "random_samples") if name in given), args[0])
@@ -158,7 +161,7 @@ def _relocated(noise: Noise, func: OpOverload, args: Arguments) -> Arguments:
     if "random_samples" in given:  # each is added to a window's number
         span = max(args[0].shape)
     # Places that lie close together round the same way.
-    shift = noise.like(places) + 2 * noise.like(places.new_empty(()))
+    shift = noise.like(places) + 2 * way
     moved = places.add(shift, alpha=2 * FLOAT32.unit * span)
     moved = in_range(places, moved) if "random_samples" in given else moved
     return tuple(moved if x is places else x for x in args)
@@ -183,7 +186,7 @@ def _hidden_terms(result: Tensor, operands: list[Tensor]) -> float:
 
     def typical(x: Tensor) -> float:
         sizes = x.abs().nan_to_num_(0, 0, 0).flatten()[:: x.numel() // 4096 | 1]
-        return float(sizes.double().quantile(0.9))
+        return float(sizes.double().kthvalue(math.ceil(0.9 * len(sizes))).values)
 
     floats = [x for x in operands if x.is_floating_point() or x.is_complex()]
     least = min(filter(None, map(typical, floats)), default=0)
@@ -192,6 +195,8 @@ def _hidden_terms(result: Tensor, operands: list[Tensor]) -> float:
 
 def _length(func: OpOverload, args: Arguments) -> int:
     """How many terms go into one element of a sum or a product."""
+    if Kind.NESTS in kinds_of(func):
+        return sum(max(x.shape) for x in dense_tensors(*args)) or 1
     if count := PRODUCTS.get(name_of(func)):
         return count(*args)
     axes = args[1] if len(args) > 1 and args[0].ndim else None

@@ -18,16 +18,14 @@ Rounded = Callable[[Tensor], Tensor]
 def at_random(dtype: torch.dtype, noise: Noise) -> Rounded:
     """About one rounding, either way. A representable value has nothing to round."""
     format = format_of(dtype)
-    return lambda x: torch.where(
-        x.to(dtype) == x, x, noise.misround(x, format.unit, format.step / 2)
-    )
+    return lambda x: noise.misround(x, format.unit, format.step / 2, dtype)
 
 
 def to_nearest(dtype: torch.dtype) -> Rounded:
     def rounded(x: Tensor) -> Tensor:
-        narrow = x.to(dtype)
+        narrow = x.to(dtype).double()
         # NaN from a step that leaves the dtype's range is a fault to report, and not rounding.
-        return torch.where(narrow.isinf() | (narrow == 0), x, narrow)
+        return torch.where((narrow - x).abs_() < x.abs(), narrow, x)
 
     return rounded
 

@@ -72,7 +72,7 @@ def _free_outputs(case: Reruns) -> list[Tensor]:
             ):
                 mask = expected.isnan() & ~other.outputs[position].double().isnan()
             # A sum that overflows may meet both infinities on its way, and so may a polynomial.
-            if case.traits.sums:
+            if case.traits.sums or case.traits.calls > 1:
                 mask = mask | (_overflows(case, expected) & ~got.isfinite())
             if all(x.isfinite().all() for x in map(Tensor.double, case.sample.floats)):
                 mask = mask | ((expected.abs() > FLOAT32.largest) & got.isnan())

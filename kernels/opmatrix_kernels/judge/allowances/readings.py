@@ -10,7 +10,7 @@ from opmatrix_kernels.judge.allowances.reruns import Reruns
 from opmatrix_kernels.judge.allowances.table import Answer, Variant, allowance
 from opmatrix_kernels.numbers.formats import format_of
 from opmatrix_kernels.numbers.precision import FLOAT32
-from opmatrix_kernels.ops.aten import Kind
+from opmatrix_kernels.ops.aten import MULTIPLYING
 from opmatrix_kernels.oracle.float64 import SMALL, Values
 
 
@@ -23,10 +23,10 @@ def scalars(case: Reruns) -> Iterator[Variant]:
 @allowance("flushed-subnormals", reading=True, wait=2)
 def flushed_subnormals(case: Reruns) -> Iterator[Answer]:
     """Subnormals may be flushed to zero where that is declared, and in a matrix product."""
-    multiplies = Kind.MULTIPLIES in case.traits.kinds and format_of(case.dtype).tiny == FLOAT32.tiny
+    tiny = format_of(case.dtype).tiny
+    multiplies = case.traits.kinds & MULTIPLYING and tiny == FLOAT32.tiny
     if not (case.op.flushes_subnormals or multiplies):
         return
-    tiny = format_of(case.dtype).tiny
 
     def flush(x: Tensor) -> Tensor:
         return torch.where(x.abs() < tiny, x * 0, x) if x.dtype is torch.float64 else x

@@ -102,7 +102,7 @@ class Reruns:
         def narrowed(_: int, x: Tensor) -> Tensor:
             if x.ndim or self.wide or not x.is_floating_point():
                 return x
-            return to_nearest(self.dtype)(x.detach()).requires_grad_(x.requires_grad)
+            return to_nearest(self.precision.inputs)(x.detach()).requires_grad_(x.requires_grad)
 
         return self.run(self.rounded(scalars=True), sample=self.sample.map(narrowed))
 

@@ -30,6 +30,16 @@ def saved_output(case: Reruns) -> Iterator[Variant]:
     if case.backward:
         values = case.run(case.rounded(), backward_too=False, rounds_to=case.dtype)
         yield Variant(values and Values([], values.gradients), literal=True)
+    if case.backward and case.op.fn is case.op.in_place:  # it has only its result left to save
+        own = partial(case.run, backward_too=False, fn=case.op.fn)
+        for number in range(ROUNDS // 8):
+            rounded = case.rounded(at_random(case.dtype, case.noise) if number else None)
+            values = _combined(lambda x, y, z: x - y + z, own(rounded), own(), case.expected)
+            yield Variant(values and Values([], values.gradients))
+    # These runs also take autograd's usual formulas, which differ under a dispatch mode.
+    for _ in range(ROUNDS // 4 if case.dtype is not torch.float32 and case.backward else 0):
+        values = _shaken(case, usual=True)
+        yield Variant(values and Values([], values.gradients))
 
     def from_log_sum(func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """Fused attention saves each row's log-sum-exp, and takes its weights again from that."""
@@ -51,14 +61,14 @@ def steps(case: Reruns) -> Iterator[Variant]:
     """Each step of the reference may be rounded, as when it runs op by op."""
     if case.dtype is not torch.float32:  # whose steps are those of `float32-inside`
         yield Variant(case.run(case.rounded(), rounds_to=case.dtype), literal=True)
-        # Now and then autograd's usual formulas, which differ under a dispatch mode.
-        yield from (Variant(_shaken(case, usual=number % 4 == 3)) for number in range(ROUNDS))
+        yield from (Variant(_shaken(case)) for _ in range(ROUNDS))
 
 
-@allowance("fused-steps", narrow=True, wait=1)
+@allowance("fused-steps", narrow=True)
 def fused_steps(case: Reruns) -> Iterator[Variant]:
     """A norm, a softmax, a loss or a scaled sum may round the steps of its formula."""
-    for _ in range(ROUNDS if case.dtype is not torch.float32 else 0):
+    fused = case.traits.sums or Kind.SCALES in case.traits.kinds or case.backward
+    for _ in range(ROUNDS if fused and case.dtype is not torch.float32 else 0):
         values = _shaken(case, scales)
         if values and not case.opened:
             return
@@ -108,6 +118,8 @@ def terms(case: Reruns) -> Iterator[Variant]:
     # is capped by the size of an element's terms: what it loses when the inputs lose a large share.
     for _ in range(ROUNDS):
         shaken = changed(partial(case.noise.shake, unit=unit))
+        if Kind.MARGINS in case.traits.kinds:  # a shrunk term is cut off, and so tells no size
+            yield Variant(shaken and Values(shaken.outputs))
         values = _combined(capped, shaken, sizes, case.expected)
         if not (values and shaken and _agree(case, values, shaken)):
             shrunk = changed(lambda x: x * case.noise.like(x).abs())
