@@ -15,6 +15,7 @@ from opmatrix_core.outcomes import ORDINARY, Case, Outcome, Result
 from opmatrix_core.policy import DEFAULT, FLOOR, WIDEST
 from opmatrix_core.tasks import Casualty, Task, Watch
 from opmatrix_kernels.cases import families
+from opmatrix_kernels.cases.families import ordinary
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.cases.search import exploring
@@ -95,7 +96,28 @@ class _Examination:
                 self.tallies[direction].append(one)
             if name == ORDINARY:  # stress says nothing where ordinary inputs cannot be judged
                 wanted = {d for d, one in current.items() if (o := one.outcome()) and o.judged}
+        self._redraw()
         return self.tallies
+
+    def _redraw(self) -> None:
+        """An elementwise op may be wrong on one ordinary value in a thousand. Whether it is called
+        wrong or limited must not rest on luck, so it meets many draws, the same in every job."""
+        if self.maker.own or self.task.only or self.task.calls or self.task.depth == "quick":
+            return
+        if not any(one.failures for tallies in self.tallies.values() for one in tallies):
+            return
+        if not (self.maker.op.arity or any(x.traits.elementwise for x in self.maker.growths)):
+            return
+        self.maker.family = ORDINARY
+        for seed, plan in ordinary.redrawn(self.maker):
+            doubted = {
+                direction: tallies[0]
+                for direction, tallies in self.tallies.items()
+                if any(one.failures for one in tallies) and not tallies[0].failures
+            }
+            if not doubted:
+                return
+            self._try(plan, plan.case(ORDINARY, seed), doubted)
 
     def _try(self, plan: CasePlan, case: Case, tallies: dict[Direction, Tally]) -> None:
         settled = dict.fromkeys(DIRECTIONS, math.inf)
@@ -134,7 +156,8 @@ class _Examination:
         key = measured.case.family, direction
         if self.task.only or not borderline.is_near(measured.measurement):
             return measured
-        if any(one.gross for one in self.tallies[direction]):  # every policy has its verdict
+        failed = any(one.failures for one in self.tallies[direction])
+        if failed and measured.case.family != ORDINARY:  # it would change no verdict
             return measured
         if self.pushes[key] >= _PUSHES and not measured.measurement.failed:
             return measured

@@ -81,6 +81,10 @@ class Sample:
         )
 
 
+def is_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
 # Makes inputs of size n, in a dtype, on a device.
 Recipe = Callable[[int, torch.dtype, str], Sample]
 

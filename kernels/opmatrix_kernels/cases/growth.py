@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opmatrix_kernels.cases.draws import Drawer, Spread
 from opmatrix_kernels.devices import host_copies
-from opmatrix_kernels.op import Sample
-from opmatrix_kernels.ops.traits import PER_PRODUCT
+from opmatrix_kernels.op import Sample, is_index
+from opmatrix_kernels.ops.traits import PER_PRODUCT, Traits
 
 Axes = dict[int, int]  # from a tensor's position to its axis that grows
 _ATTEMPTS = 12
@@ -27,9 +27,7 @@ class Probe:
 
     work: int
     produced: int  # elements of output
-    exact: bool
-    overwrites: bool
-    products: int = 0
+    traits: Traits
 
 
 Prober = Callable[[str, Callable[[], Sample]], Probe | None]
@@ -42,8 +40,7 @@ class Growth:
     unit: str  # "length", "indices" or "ratio"
     smallest: int
     works: tuple[int, int, int]  # at 1, 2 and 4 times `smallest`
-    exact: bool
-    overwrites: bool
+    traits: Traits  # at the last of those
     products: tuple[int, int, int]
     indexed: int = 0  # the length of the axis that grows, which integer inputs may index
 
@@ -85,17 +82,15 @@ def attempt(
             return None
         found = probe(variant, partial(build, n))
         # With repeated indices an overwriting op has no one right answer.
-        if found is None or (unit == "indices" and found.overwrites):
+        if found is None or (unit == "indices" and found.traits.overwrites):
             return None
         if unit == "ratio" and probes and found.produced <= probes[-1].produced:
             return None
         probes.append(found)
     first, second, third = probes
     works = (first.work, second.work, third.work)
-    products = (first.products, second.products, third.products)
-    return Growth(
-        variant, build, unit, smallest, works, third.exact, third.overwrites, products, **more
-    )
+    products = (first.traits.products, second.traits.products, third.traits.products)
+    return Growth(variant, build, unit, smallest, works, third.traits, products, **more)
 
 
 def from_recipe(variant: str, build: Callable[[int], Sample], probe: Prober) -> Growth | None:
@@ -123,7 +118,7 @@ def along_axes(name: str, sample: Sample, probe: Prober) -> Iterator[Growth]:
             named = length > 1 and any(_is_number(x) and x == length for x in sample.leaves)
             choices = list(itertools.islice(_followers(tensors, position, axis), _ATTEMPTS))
             for renamed, axes in itertools.product((0, length) if named else (0,), choices):
-                repeats = any(_is_index(tensors[i]) for i in axes)
+                repeats = any(is_index(tensors[i]) for i in axes)
                 growth = attempt(
                     f"{name}.{position}.{axis}",
                     partial(_resized, sample, axes, renamed),
@@ -152,10 +147,6 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _is_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
-
-
 def _followers(tensors: list[Tensor], position: int, axis: int) -> Iterator[Axes]:
     """The fullest choices come first: some kernels do not check that shapes agree."""
     leader = tensors[position]
@@ -167,7 +158,7 @@ def _followers(tensors: list[Tensor], position: int, axis: int) -> Iterator[Axes
         alike = [a for a, length in enumerate(tensor.shape) if length == leader.shape[axis]]
         alike.sort(key=lambda a: (a != aligned, a != axis))
         # Indices and values seldom share an axis, and where they must, the op checks it.
-        return [None, *alike] if _is_index(tensor) != _is_index(leader) else [*alike, None]
+        return [None, *alike] if is_index(tensor) != is_index(leader) else [*alike, None]
 
     for choice in itertools.product(*itertools.starmap(options, enumerate(tensors))):
         yield {i: a for i, a in enumerate(choice) if a is not None}
@@ -178,7 +169,7 @@ def _resized(sample: Sample, axes: Axes, renamed: int, n: int) -> Sample:
         if position not in axes:
             return tensor
         axis, values = axes[position], host_copies.nearest(tensor)
-        if _is_index(tensor) and values.min() >= 0:
+        if is_index(tensor) and values.min() >= 0:
             shape = [n if a == axis else length for a, length in enumerate(tensor.shape)]
             spread = Spread("integers", int(values.min()), int(values.max()) + 1)
             return Drawer(f"index {position}", tensor.device.type).tensor(

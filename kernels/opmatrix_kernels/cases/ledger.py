@@ -52,6 +52,7 @@ class Ledger:
         self._unread = 0
         self._judged: dict[Direction, _Judged] = defaultdict(_Judged)
         self._measuring: Case | None = None
+        self._refusing: set[str] = set()  # families
 
     @property
     def sees_kernels(self) -> bool:
@@ -101,6 +102,8 @@ class Ledger:
         wanted = direction == "forward" or any(x.requires_grad for x in sample.tensors)
         if plan.verbatim and wanted:
             judged.calls[digest(plan.call)].append(result)
+        if result == "refused":
+            self._refusing.add(case.family)
         if result not in ("right", "wrong"):
             return
         judged.failed[case] = failed = result == "wrong"
@@ -117,6 +120,9 @@ class Ledger:
     def has_failed(self, family: str) -> bool:
         cases = (pair for judged in self._judged.values() for pair in judged.failed.items())
         return any(failed and case.family == family for case, failed in cases)
+
+    def has_refused(self, family: str) -> bool:
+        return family in self._refusing
 
     def coverage(self, direction: Direction) -> Coverage:
         judged = self._judged[direction]

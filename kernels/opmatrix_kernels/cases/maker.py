@@ -16,12 +16,14 @@ from opmatrix_core.tasks import Watch
 from opmatrix_core.workloads import Call
 from opmatrix_kernels.cases import growth
 from opmatrix_kernels.cases.draws import NORMAL, Drawer, Layout, Spread
-from opmatrix_kernels.cases.growth import Growth, Probe
+from opmatrix_kernels.cases.growth import Growth
 from opmatrix_kernels.cases.ledger import Ledger
 from opmatrix_kernels.cases.outlines import outline_of
 from opmatrix_kernels.cases.plan import CasePlan
-from opmatrix_kernels.cases.spaces.space import ASKED, RecipeSpace, Space
-from opmatrix_kernels.cases.spaces.traces import Trace, traced
+from opmatrix_kernels.cases.spaces.recipe_space import RecipeSpace
+from opmatrix_kernels.cases.spaces.space import ASKED, Space
+from opmatrix_kernels.cases.spaces.traces import Trace
+from opmatrix_kernels.cases.trials import Trials
 from opmatrix_kernels.devices import host_copies
 from opmatrix_kernels.devices.errors import Recoverable
 from opmatrix_kernels.op import ANYTHING, Domain, Op, Recipe, Sample
@@ -55,6 +57,8 @@ class CaseMaker:
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.device, self.op.names)
         self.watch = self.ledger.watching(self.watch)
+        templates = partial(self.samples_at, _TEMPLATES)
+        self._trials = Trials(self.op, self.device, templates, self.seed, self.watch, self.lethal)
 
     @property
     def own(self) -> bool:
@@ -96,7 +100,8 @@ class CaseMaker:
         while waiting and len(chosen) < _BASES:
             name = max(waiting, key=merit)
             sample, features = waiting.pop(name)
-            if features - seen and (probe := self._probe(name, lambda: sample)) and probe.produced:  # noqa: B023
+            probe = self._trials.probe(name, lambda: sample) if features - seen else None  # noqa: B023
+            if probe and probe.produced:
                 chosen[name] = sample
                 seen |= features
         return chosen
@@ -105,7 +110,7 @@ class CaseMaker:
     def recipes(self) -> list[Growth]:
         """The ways to grow that the op brings along."""
         found = (
-            growth.from_recipe(name, partial(self._cook, recipe), self._probe)
+            growth.from_recipe(name, partial(self._cook, recipe), self._trials.probe)
             for name, recipe in self._recipes.items()
         )
         return [one for one in found if one]
@@ -125,20 +130,35 @@ class CaseMaker:
         searches: list[Iterator[Growth]] = []
         for name, sample in self.bases.items():
             # An elementwise op treats all its axes alike.
-            axes = growth.along_axes(name, sample, self._probe)
+            axes = growth.along_axes(name, sample, self._trials.probe)
             searches.append(itertools.islice(axes, 2 if self.arity else None))
-            searches.append(growth.by_arguments(name, sample, self._probe))
+            searches.append(growth.by_arguments(name, sample, self._trials.probe))
         in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*searches)))
         return [*self.recipes, *itertools.islice(in_turn, self.arity or _GROWTHS)]
 
     @cached_property
     def shapes(self) -> dict[str, Sample]:
         """Templates for the families that vary values. Grown ones reach vectorised code."""
-        shapes = dict(self.bases)
+        # An elementwise op is cheap, and may be wrong on one value in a thousand.
+        shapes, longest = dict(self.bases), 259 if self.arity else 67
         for one in [one for one in self.growths if one.unit != "ratio"][:2]:
             with Recoverable():
-                shapes[f"{one.variant}+"] = one.build(min(67, one.limit(BUDGET // 16)))
+                grown = one.build(min(longest, one.limit(BUDGET // 16)))
+                if grown.size <= 2 * _LARGEST_BASE:  # or its base was long enough
+                    shapes[f"{one.variant}+"] = grown
         return {name: sample for name, sample in shapes.items() if self.free(sample)}
+
+    @cached_property
+    def for_values(self) -> dict[str, Sample]:
+        """Those of `shapes` on which other values may tell something new."""
+        shapes = list(self.shapes.items())
+        if self.own or self.only:
+            return self.shapes
+        if self.growths and all(one.traits.exact for one in self.growths):
+            return dict(shapes[-2:])
+        if self.arity:  # the last, and so the largest, with each set of options
+            return dict({_options(sample): (name, sample) for name, sample in shapes}.values())
+        return self.shapes
 
     @property
     def few_shapes(self) -> dict[str, Sample]:
@@ -190,7 +210,7 @@ class CaseMaker:
         for number, sample in enumerate(self.samples_at(_TEMPLATES) if self.bases else ()):
             if mix(sample) not in seen and sample.size <= _LARGEST_BASE and len(seen) <= _BASES:
                 seen.add(mix(sample))
-                if self._probe(str(number), lambda: sample):  # noqa: B023
+                if self._trials.probe(str(number), lambda: sample):  # noqa: B023
                     yield str(number), sample
 
     def _free_domains(self, sample: Sample) -> dict[int, Domain]:
@@ -249,7 +269,7 @@ class CaseMaker:
         def make(sample: Sample, drawer: Drawer, size: float) -> Sample:
             return self.redrawn(sample, drawer, spread(size))
 
-        for name, sample in self.shapes.items():
+        for name, sample in (self.shapes if "setting" in details else self.for_values).items():
             yield CasePlan(f"{name}{suffix}", partial(make, sample), **details)
 
     def called(self, suffix: str, op: Op, gradients: bool = False) -> Iterator[CasePlan]:
@@ -272,12 +292,11 @@ class CaseMaker:
         **details: Any,
     ) -> CasePlan:
         """A plan of size `wanted`, or of the largest odd size below it that is affordable."""
-        # An op's own recipe is its only way to be tried at length, so it may cost more.
-        floor = min(one.limit(8 * budget), 4099 if one.linear else 521) if self.only_recipes else 0
-        limit = max(
-            one.limit(min(budget, BUDGET // 8) if one.exact and one.unit == "length" else budget),
-            floor,
-        )
+        # Where a recipe is an op's only way to be tried at length, it may cost more.
+        alone = self.only_recipes and not self._searchable
+        floor = min(one.limit(8 * budget), 4099 if one.linear else 521) if alone else 0
+        moves = one.traits.exact and one.unit == "length"
+        limit = max(one.limit(min(budget, BUDGET // 16) if moves else budget), floor)
         return CasePlan(
             f"{one.variant}{suffix}",
             lambda drawer, n: self.redrawn(one.build(int(n)), drawer, spread),
@@ -290,50 +309,20 @@ class CaseMaker:
         )
 
     @cached_property
-    def guarded(self) -> bool:
-        """The CPU must accept made-up inputs first: a GPU would assert and lose its context."""
-        return self.device != "cpu" and not self.arity and self._reference_device == "cpu"
+    def _searchable(self) -> bool:
+        """The search can set its axes, and no indices or offsets tie any of them down."""
+        tensors = (x for sample in self.bases.values() for x in sample.tensors)
+        plain = all(x.is_floating_point() or x.dtype is torch.bool for x in tensors)
+        return plain and self.op.free_axes is not None
 
     @cached_property
-    def _reference_device(self) -> str:
-        on_cpu = self.device == "cpu" or any(
-            self._observe(x, "cpu") for x in self.samples_at(_TEMPLATES)[:8]
-        )
-        return "cpu" if on_cpu else self.device
-
-    def _probe(self, variant: str, make: Callable[[], Sample]) -> Probe | None:
-        case = Case(family="growth", variant=variant, seed=self.seed)
-        if case not in self.lethal:
-            self.watch(case, "oracle")
-            with Recoverable():
-                return self._observe(make(), self._reference_device)
-        return None
+    def guarded(self) -> bool:
+        """The CPU must accept made-up inputs first: a GPU would assert and lose its context."""
+        return self.device != "cpu" and not self.arity and self._trials.device == "cpu"
 
     def _trace(self, make: Callable[[Drawer], Sample]) -> Trace | None:
-        case = Case(family="growth", variant=f"{self.family} spaces", seed=self.seed)
-        if not any(x.family == "growth" and x.variant.endswith(" spaces") for x in self.lethal):
-            self.watch(case, "oracle")
-            on_cpu = (
-                bool(self.calls or (self.only and self.only.call))
-                or self._reference_device == "cpu"
-            )
-            # On the CPU there is no context to lose, and so no need to wait for the card.
-            with suppress(Exception) if on_cpu else Recoverable():
-                sample = make(Drawer("probe", "cpu" if on_cpu else self.device))
-                return traced(self.op.reference, sample, "cpu" if on_cpu else None)
-        return None
-
-    def _observe(self, sample: Sample, device: str) -> Probe | None:
-        with Recoverable():
-            run = float64.Reference.of(
-                self.op.reference, sample, "cpu" if device == "cpu" else None
-            )
-            outputs, traits = run.outputs, run.traits
-            if not traits.random and not traits.uninitialised:
-                produced = sum(output.numel() for output in outputs)
-                work = sample.size + traits.work + produced
-                return Probe(work, produced, traits.exact, traits.overwrites, traits.products)
-        return None
+        of_call = bool(self.calls or (self.only and self.only.call))
+        return self._trials.trace(self.family, make, on_cpu=of_call)
 
     def _cook(self, recipe: Recipe, n: int) -> Sample:
         return self.seeded(lambda: recipe(n, self.dtype, self.device))
@@ -343,6 +332,11 @@ class CaseMaker:
         if self.device == "cuda":
             torch.cuda.manual_seed(seed)
         return make()
+
+
+def _options(sample: Sample) -> str:
+    """A tensor with no axes is treated as a number."""
+    return repr([bool(x.ndim) if isinstance(x, Tensor) else x for x in sample.leaves])
 
 
 def _features(sample: Sample) -> set[Any]:

@@ -30,6 +30,7 @@ class CasePlan:
     heavy: bool = False  # it needs much of a card's memory, so runners take turns
     on_card: bool = False  # its oracle runs there whatever its size
     covers: int = 0  # the number of possible inputs, where the family's plans cover them all
+    formula: str = ""  # the reference, as in `aten.FORMULAS`, for a column against a row
     setting: Setting = nullcontext  # around the code under test
     op: Op | None = None  # stands in for the op, where the plan has to wrap it
     trusted: bool = False  # its inputs are valid, so the CPU need not try them before a card does

@@ -29,7 +29,7 @@ class Codes:
         dtypes = [getattr(x, "dtype", None) for x in results]
         if traits.sums or not any(dtype and dtype.itemsize == 1 for dtype in dtypes):
             return cls(dtypes)
-        with (attempt := Recoverable()), (seen := _NarrowSteps()):  # type: ignore[no-untyped-call]
+        with (attempt := Recoverable()), (seen := _NarrowSteps()):
             natively()
         return cls(dtypes, not (attempt.error or seen.any))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from opmatrix_kernels.cases import growth
 from opmatrix_kernels.cases.growth import Growth, Probe
 from opmatrix_kernels.op import Sample
+from opmatrix_kernels.ops.traits import Traits
 
 Build = Callable[[int], Sample]
 Accepts = Callable[[Sample], bool]
@@ -48,10 +49,12 @@ def shrunk(sample: Sample, defined: Accepts) -> Sample:
     """Cut the longest axes of a large example, as far as the reference allows."""
     if integers(sample):  # they may point anywhere along an axis
         return sample
-    lengths = {n for x in sample.tensors for n in x.shape if n > _SHORT} - spoken_for(sample)
-    for length in sorted(lengths, reverse=True):
-        if sum(x.numel() for x in sample.tensors) > _SMALL and defined(cut := _cut(sample, length)):
-            sample = cut
+    lengths = {n for x in sample.tensors for n in x.shape} - spoken_for(sample)
+    batches = lengths - {n for x in sample.tensors for n in x.shape[-2:]}
+    for candidates, short in ((lengths, _SHORT), (batches, 2)):
+        for length in sorted((n for n in candidates if n > short), reverse=True):
+            if sample.size > _SMALL and defined(cut := _cut(sample, length, short)):
+                sample = cut
     return sample
 
 
@@ -71,7 +74,7 @@ def _growths(sample: Sample, defined: Accepts) -> Iterator[Growth]:
     def probe(variant: str, make: Callable[[], Sample]) -> Probe | None:
         grown = make()
         untouched = all(x is y for x, y in zip(given, integers(grown), strict=True))
-        return Probe(0, 0, exact=False, overwrites=False) if untouched and defined(grown) else None
+        return Probe(0, 0, Traits()) if untouched and defined(grown) else None
 
     kept = {1, *spoken_for(sample)}  # an axis of one is there to broadcast
     return (one for one in growth.along_axes("axis", sample, probe) if one.indexed not in kept)
@@ -102,11 +105,11 @@ def _near(n: int) -> Iterator[int]:
     yield from (2**power for power in range(n.bit_length(), 3, -1))
 
 
-def _cut(sample: Sample, length: int) -> Sample:
+def _cut(sample: Sample, length: int, short: int) -> Sample:
     def cut(_: int, x: Tensor) -> Tensor:
         if x.layout != torch.strided:
             return x
-        part = x.detach()[tuple(slice(_SHORT if n == length else None) for n in x.shape)]
+        part = x.detach()[tuple(slice(short if n == length else None) for n in x.shape)]
         return part.clone().requires_grad_(x.requires_grad)
 
     return sample.map(cut)

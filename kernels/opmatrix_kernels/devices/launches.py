@@ -5,8 +5,7 @@ stands between them, and the order of the launches tells whose each kernel is.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 from torch.autograd import profiler
 
@@ -65,14 +64,3 @@ def attributed(names: list[str], labels: list[Hashable]) -> dict[Hashable, list[
         elif label is not None and not name.startswith(_NOT_KERNELS):
             found[label][name] = None
     return {label: list(kernels) for label, kernels in found.items()}
-
-
-def launched(fn: Callable[[], Any]) -> list[str]:
-    """The kernels of one call."""
-    launches = Launches()
-    launches.mark(fn)
-    try:
-        fn()
-    finally:
-        found = launches.read()
-    return found.get(fn, [])

@@ -37,7 +37,7 @@ class Recorder(TorchFunctionMode):
     def following(self, op: Op, halt: bool) -> Iterator[Callable[..., Any]]:
         """Gives the function to call. The op's own function is one step, even where it is written
         in Python: a script that held its insides would never see it mended."""
-        self._halt_at = set(op.name.split(".")) if halt else set()
+        self._halt_at = {part.strip("_") for part in op.name.split(".")} if halt else set()
         owner, name = _function_named(op.name)
         function = getattr(owner, name, None)
         whole = partial(self._call, f"{owner.__name__}.{name}", function)
@@ -75,7 +75,7 @@ class Recorder(TorchFunctionMode):
             raise ValueError("The op makes too many calls to write out.")
         self._inside = True
         try:
-            if name.rpartition(".")[2] in self._halt_at:
+            if name.removesuffix(".default").rpartition(".")[2].strip("_") in self._halt_at:
                 raise Halt
             result = func(*args, **kwargs)
         except Exception:

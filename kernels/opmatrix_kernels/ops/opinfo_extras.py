@@ -4,7 +4,7 @@ This is all about inputs and definitions. Nothing here changes how a result is j
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -109,12 +109,22 @@ _STRUCTURED = re.compile(
 )
 
 
+def _with_matrices(
+    samples: Callable[[torch.dtype, str], Iterable[Sample]], dtype: torch.dtype, device: str
+) -> Iterator[Sample]:
+    """OpInfo has only vectors and scalars for this op, and so never its matrix product."""
+    yield from samples(dtype, device)
+    yield Sample(tuple(recipes.normal(dtype, device, rows, 5) for rows in (3, 4)))
+
+
 def amended(op: Op) -> Op:
     if op.name in _INVARIANTS:
         invariant = partial(_INVARIANTS[op.name], op.fn)
         op = replace(op, fn=invariant, reference=invariant)
     if op.name.endswith("_attention_forward") and op.name.startswith("torch.ops."):
         op = replace(op, fn=_first_output(op.fn), reference=_fused_attention)
+    if op.name == "inner":
+        op = replace(op, samples=partial(_with_matrices, op.samples))
     if _STRUCTURED.match(op.name):
         return replace(op, resizable=False, fixed=frozenset(range(4)), recipes=recipes.of(op))
     return replace(

@@ -18,9 +18,10 @@ from opmatrix_kernels.op import Op, Recipe, Sample
 
 # A factorisation's cost is cubic and an alignment's is quadratic. The budget sees neither.
 _SIDE = 65
+_OVERLAPPED = 12_000_000  # elements of all the windows together, which the budget does not see
 
 
-def _normal(dtype: torch.dtype, device: str, *shape: int) -> Tensor:
+def normal(dtype: torch.dtype, device: str, *shape: int) -> Tensor:
     return torch.randn(shape, device=device).to(dtype).requires_grad_()
 
 
@@ -34,7 +35,7 @@ def _broadcast(
     width: int = 3,
 ) -> Sample:
     """A parameter shared by n rows."""
-    operands = _normal(dtype, device, width), _normal(dtype, device, n, width)
+    operands = normal(dtype, device, width), normal(dtype, device, n, width)
     return Sample(operands if first else operands[::-1], options(dtype))
 
 
@@ -49,7 +50,7 @@ def _attention(
     width: int = 64,
 ) -> Sample:
     """OpInfo's heads are too small for most fused kernels, and it has no boolean mask."""
-    tensors = tuple(_normal(dtype, device, batch, heads, n, width) for _ in range(3))
+    tensors = tuple(normal(dtype, device, batch, heads, n, width) for _ in range(3))
     if not mask:
         return Sample(tensors, {"is_causal": True})
     seen = torch.ones(n, n, dtype=torch.bool, device=device)
@@ -59,7 +60,7 @@ def _attention(
 def _fused_attention(
     flash: bool, n: int, dtype: torch.dtype, device: str, *, heads: int = 2, width: int = 64
 ) -> Sample:
-    tensors = tuple(_normal(dtype, device, 1, n, heads, width) for _ in range(3))
+    tensors = tuple(normal(dtype, device, 1, n, heads, width) for _ in range(3))
     options: dict[str, Any] = {"dropout_p": 0.0}
     if flash:
         options |= dict.fromkeys(("cum_seq_q", "cum_seq_k")) | {"max_q": n, "max_k": n}
@@ -69,15 +70,16 @@ def _fused_attention(
     return Sample(tensors, options)
 
 
-def _window(rank: int, overlap: bool, n: int, dtype: torch.dtype, device: str) -> Sample:
-    """A pooling window of about n elements; with overlap, each input lies in about n windows."""
+def _window(rank: int, overlap: int, n: int, dtype: torch.dtype, device: str) -> Sample:
+    """A pooling window of about n elements. Each input lies in about `overlap` windows."""
     side = max(1, round(n ** (1 / rank)))
-    image = _normal(dtype, device, 1, 1, *[2 * side] * rank)
-    return Sample((image, side, max(1, side // round(600 ** (1 / rank))) if overlap else side))
+    image = normal(dtype, device, 1, 1, *[2 * side] * rank)
+    overlap = min(overlap, max(600, _OVERLAPPED // n))
+    return Sample((image, side, max(1, round(side / overlap ** (1 / rank)))))
 
 
 def _pooled(n: int, dtype: torch.dtype, device: str, *, channels: int = 2) -> Sample:
-    image = _normal(dtype, device, 1, channels, n + 2, 5)
+    image = normal(dtype, device, 1, channels, n + 2, 5)
     return Sample((image,), {"kernel_size": 3, "stride": 1})
 
 
@@ -89,17 +91,17 @@ def _unpooled(rank: int, n: int, dtype: torch.dtype, device: str, *, channels: i
 
 def _resize(n: int, dtype: torch.dtype, device: str) -> Sample:
     options = {"output_size": [n, 8], "align_corners": False, "scale_factors": None}
-    return Sample((_normal(dtype, device, 1, 2, 4, 4),), options)
+    return Sample((normal(dtype, device, 1, 2, 4, 4),), options)
 
 
 def _bags(mode: str, n: int, dtype: torch.dtype, device: str, *, width: int = 8) -> Sample:
     indices = torch.randint(4, (2, n), device=device)
-    return Sample((_normal(dtype, device, 4, width), indices), {"mode": mode})
+    return Sample((normal(dtype, device, 4, width), indices), {"mode": mode})
 
 
 def _looked_up(n: int, dtype: torch.dtype, device: str, *, rows: int = 4, width: int = 8) -> Sample:
     """OpInfo indexes with lists, which have no axis to grow."""
-    return Sample((_normal(dtype, device, rows, width), torch.randint(rows, (n,), device=device)))
+    return Sample((normal(dtype, device, rows, width), torch.randint(rows, (n,), device=device)))
 
 
 def _segments(
@@ -108,46 +110,46 @@ def _segments(
     """Segments of n rows each."""
     offsets = n * torch.arange(count + 1, device=device)
     stated = {by: offsets.diff() if by == "lengths" else offsets}
-    return Sample((_normal(dtype, device, count * n, width), reduce), stated | {"axis": 0})
+    return Sample((normal(dtype, device, count * n, width), reduce), stated | {"axis": 0})
 
 
 def _strided(scatter: bool, n: int, dtype: torch.dtype, device: str, *, rows: int = 3) -> Sample:
     """Rows that overlap, unless they are written to."""
     if scatter:
-        whole, part = _normal(dtype, device, 2 * rows * n), _normal(dtype, device, rows, n)
+        whole, part = normal(dtype, device, 2 * rows * n), normal(dtype, device, rows, n)
         return Sample((whole, part, (rows, n), (2 * n, 2)), {"storage_offset": 0})
-    return Sample((_normal(dtype, device, rows + n), (rows, n), (1, 1)), {"storage_offset": 0})
+    return Sample((normal(dtype, device, rows + n), (rows, n), (1, 1)), {"storage_offset": 0})
 
 
 def _shrunk(like: bool, n: int, dtype: torch.dtype, device: str) -> Sample:
     """What lies past the old size would be uninitialised."""
-    whole = _normal(dtype, device, n, 3).detach()
+    whole = normal(dtype, device, n, 3).detach()
     return Sample((whole, whole.new_zeros(2, n) if like else (2, n)))
 
 
 def _softmax_gradient(n: int, dtype: torch.dtype, device: str, *, rows: int = 2) -> Sample:
     weights = torch.randn(rows, n, device=device).softmax(-1).to(dtype).requires_grad_()
-    return Sample((_normal(dtype, device, rows, n), weights, -1, dtype))
+    return Sample((normal(dtype, device, rows, n), weights, -1, dtype))
 
 
 def _dropout_gradient(n: int, dtype: torch.dtype, device: str) -> Sample:
-    return Sample((_normal(dtype, device, n), torch.rand(n, device=device) < 0.7, 1.25))
+    return Sample((normal(dtype, device, n), torch.rand(n, device=device) < 0.7, 1.25))
 
 
 def _spectrum(n: int, dtype: torch.dtype, device: str, *, batch: int = 3) -> Sample:
     """It must be Hermitian, as any two rows of real numbers are."""
-    return Sample((_normal(dtype, device, batch, 2, n + 1),))
+    return Sample((normal(dtype, device, batch, 2, n + 1),))
 
 
 def _pairs(n: int, dtype: torch.dtype, device: str) -> Sample:
-    return Sample((_normal(dtype, device, n),), {"r": 2})
+    return Sample((normal(dtype, device, n),), {"r": 2})
 
 
 def _labels(n: int, dtype: torch.dtype, device: str, *, rows: int = 2) -> Sample:
     """Each row names two of n classes. The list ends at the first -1."""
     targets = torch.full((rows, n + 2), -1, device=device)
     targets[:, 0], targets[:, 1] = 0, n
-    return Sample((_normal(dtype, device, rows, n + 2), targets))
+    return Sample((normal(dtype, device, rows, n + 2), targets))
 
 
 def _alignment(n: int, dtype: torch.dtype, device: str, *, batch: int = 2) -> Sample:
@@ -218,7 +220,9 @@ def of(op: Op) -> dict[str, Recipe]:
         return {"matrices": partial(_factorised, name, pattern)}
     if fnmatchcase(name, "???_pool?d"):
         window = partial(_window, int(name[-2]))
-        return {"window": partial(window, False), "overlap": partial(window, True)}
+        # A maximum wins only a part of the windows that it lies in.
+        overlap = 2500 if name.startswith("max") else 600
+        return {"window": partial(window, 1), "overlap": partial(window, overlap)}
     if name.startswith("_segment_reduce."):
         segments = partial(_segments, name.partition(".")[2])
         return {reduce: partial(segments, reduce) for reduce in ("sum", "mean", "max")}

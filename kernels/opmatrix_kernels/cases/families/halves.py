@@ -19,7 +19,7 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
 
 
 def _points(maker: CaseMaker, space: Space) -> Iterator[Point]:
-    for image, window in itertools.islice(designs.windows(space), 1):
+    for image, window in list(designs.windows(space))[-1:]:
         # The sum over channels at each place of the window is a partial sum too.
         channels = [i for i in designs.summed(space) if not any(space.output_axes(i))]
         choices = ({image: 64, window: 12} | dict.fromkeys(channels[:1], n) for n in (512, 128))
@@ -28,7 +28,8 @@ def _points(maker: CaseMaker, space: Space) -> Iterator[Point]:
         ):
             yield Point(space, sizes, "halves", lead=window)
     # Many results, so that the worst of them does not depend on the seed.
-    for few, i in itertools.product(designs.backdrops(maker, space, 5), designs.summed(space)):
+    summed = sorted(designs.summed(space), key=space.spreads)  # the result's own sums first
+    for few, i in itertools.product(designs.backdrops(maker, space, 5), summed):
         choices = ({i: n} for n in (49_153, 16_386, 4098, 1026))
         for sizes in largest(maker, space, few, choices, 3 / 4 if maker.own else 1 / 3):
             yield Point(space, sizes, "halves", lead=i)

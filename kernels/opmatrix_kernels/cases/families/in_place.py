@@ -22,7 +22,8 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
     if op.fn is not op.reference:  # the other forms are PyTorch's, and not this library's
         return
     if op.in_place:
-        yield from maker.called(" in place", replace(op, fn=partial(_in_place, op)))
+        written = partial(_in_place, op)
+        yield from maker.called(" in place", replace(op, fn=written, in_place=written))
     for suffix, step in ((" out", 1), (" strided out", 2)) if op.takes_out else ():
         for plan in maker.called(suffix, replace(op, fn=partial(_into, op, step))):
             yield replace(plan, backward=False)

@@ -15,12 +15,15 @@ DEPTH = "standard"
 def plans(maker: CaseMaker) -> Iterator[CasePlan]:
     for name, sample in maker.shapes.items():
         rank = max(tensor.ndim for tensor in sample.tensors)
-        for kind, layout in LAYOUTS.items():
-            if rank >= {"channels-last": 3, "transposed": 2}.get(kind, 1):
-                yield CasePlan(f"{name} {kind} inputs", partial(_laid_out, maker, sample, layout))
-                # Apart, so that a kernel that refuses such inputs still meets such a gradient.
+        kinds = [x for x in LAYOUTS if rank >= {"channels-last": 3, "transposed": 2}.get(x, 1)]
+        for kind, other in zip(kinds, kinds[1:] + kinds[:1], strict=True):
+            laid_out = partial(_laid_out, maker, sample, LAYOUTS[kind])
+            # They differ, since the same mistake in reading both would cancel out.
+            yield CasePlan(f"{name} {kind} inputs", laid_out, upstream_layout=LAYOUTS[other])
+            # A kernel that refuses such inputs must still meet such a gradient.
+            if maker.own or maker.only or maker.ledger.has_refused("layouts"):
                 plain = partial(_laid_out, maker, sample, None)
-                yield CasePlan(f"{name} {kind} gradient", plain, upstream_layout=layout)
+                yield CasePlan(f"{name} {other} gradient", plain, upstream_layout=LAYOUTS[other])
 
 
 def _laid_out(

@@ -31,6 +31,10 @@ def _points(maker: CaseMaker, space: Space) -> Iterator[Point]:
 
 
 def _beside(maker: CaseMaker, space: Space, long: int) -> Iterator[Point]:
+    if maker.own and not space.separable(long):  # a sum that is rounded only after each block
+        narrow = designs.backdrops(maker, space, 1)[0]
+        for sizes in largest(maker, space, narrow, [{long: 16_411}, {long: 8209}], 1 / 2):
+            yield Point(space, sizes, "same sign", lead=long)
     for wide in reversed(designs.axes(space)):
         if wide != long:
             choices = (

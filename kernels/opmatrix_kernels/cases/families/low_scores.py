@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from opmatrix_kernels.cases.draws import Drawer, Spread
-from opmatrix_kernels.cases.maker import CaseMaker
+from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.devices.errors import Recoverable
 from opmatrix_kernels.op import ANYTHING, Sample
@@ -18,8 +18,9 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
     samples = {} if maker.op.resizable else dict(maker.bases)
     for recipe in maker.recipes:
         for n in (67, 192):  # neither fills a tile of 128
-            with Recoverable():
-                samples[f"{recipe.variant} {n}"] = recipe.build(n)
+            if not recipe.linear or n <= recipe.limit(BUDGET // 2):  # a batch need not be long
+                with Recoverable():
+                    samples[f"{recipe.variant} {n}"] = recipe.build(n)
     for name, sample in samples.items():
         if _like_attention(maker, sample):
             # Opposed first columns lower every score by 32 * 32, before scaling.

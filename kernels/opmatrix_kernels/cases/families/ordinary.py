@@ -12,6 +12,7 @@ from opmatrix_kernels.cases.search.points import Point
 from opmatrix_kernels.op import Sample
 
 DEPTH = "quick"
+_FIRST_SEED, _REDRAWN = 1000, 300  # cases
 
 
 def plans(maker: CaseMaker) -> Iterator[CasePlan]:
@@ -20,6 +21,13 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
     if maker.calls:
         return (Point(maker.space_of(call)).plan(maker, thorough=inf) for call in maker.calls)
     return (_given(maker, number, maker.seed) for number in range(len(maker.samples)))
+
+
+def redrawn(maker: CaseMaker) -> Iterator[tuple[int, CasePlan]]:
+    """The same samples under other seeds, each with its seed."""
+    count = len(maker.samples)
+    for seed in range(_FIRST_SEED, _FIRST_SEED + _REDRAWN // max(1, count)):
+        yield from ((seed, _given(maker, number, seed)) for number in range(count))
 
 
 def _given(maker: CaseMaker, number: int, seed: int) -> CasePlan:

@@ -26,7 +26,9 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
             continue
         plan = maker.grown(growth, n)
         yield plan
-        if not growth.overwrites and any(map(partial(_indexes, growth), growth.build(4).tensors)):
+        if not growth.traits.overwrites and any(
+            map(partial(_indexes, growth), growth.build(4).tensors)
+        ):
             yield replace(plan, variant=f"{plan.variant} far", make=partial(_far, growth, plan))
 
 

@@ -22,6 +22,8 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
     )
     if maker.own and not maker.only:  # PyTorch's own ops get such lengths from `long`
         yield from budgets.planned(maker, Budget(cases=16, work=1.5), _alone)
+    if (maker.own or maker.device == "cuda") and not (maker.only or maker.op.arity):
+        yield from budgets.planned(maker, Budget(cases=2, work=0.5), _past_the_grid)
 
 
 def _points(maker: CaseMaker, space: Space) -> Iterator[Point]:
@@ -73,6 +75,13 @@ def _alone(maker: CaseMaker, space: Space) -> Iterator[Point]:
             # Where the cost is quadratic, it takes this much to get past 1,024.
             dear += () if fitting else largest(maker, space, roomy, [{i: lengths[-1]}], 24)
     yield from (Point(space, sizes, grad=0) for sizes in dear)
+
+
+def _past_the_grid(maker: CaseMaker, space: Space) -> Iterator[Point]:
+    """Two of a launch grid's three sides end at 65,535."""
+    for i in filter(space.separable, designs.axes(space)):
+        narrow = designs.backdrops(maker, space, 1)[0]
+        yield from (Point(space, x) for x in largest(maker, space, narrow, [{i: 65_539}]))
 
 
 def _numbers(maker: CaseMaker, space: Space) -> Iterator[Sizes]:

@@ -27,7 +27,7 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
         "nan": [math.nan],
         "-nan": [-math.nan],
     }
-    for name, sample in maker.shapes.items():
+    for name, sample in maker.for_values.items():
         for position in maker.free(sample)[: maker.arity or 1]:
             domain = maker.domain(position, sample.tensors[position])
             for kind, values in kinds.items():

@@ -15,7 +15,8 @@ from torch import Tensor
 from opmatrix_kernels.cases.draws import Drawer
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
-from opmatrix_kernels.cases.spaces.space import ASKED, RecipeSpace, Sizes, Space
+from opmatrix_kernels.cases.spaces.recipe_space import RecipeSpace
+from opmatrix_kernels.cases.spaces.space import ASKED, Sizes, Space
 from opmatrix_kernels.cases.spaces.traces import Cost
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import calls

@@ -70,8 +70,12 @@ def _roles(space: Space) -> dict[str, int]:
 
 
 def _in(trace: Trace) -> Product | None:
-    steps = (step for step in trace.steps if step.name in _OPS)
-    return next((_of(*step.operands[-2:]) for step in steps), None)
+    for step in trace.steps:
+        if step.name in _OPS:
+            return _of(*step.operands[-2:])
+        if step.name == "_trilinear":  # which begins with such a product for each of its results
+            return _of(*step.operands[:2])._replace(batch=1)
+    return None
 
 
 def _of(left: torch.Size | tuple[int, ...], right: torch.Size | tuple[int, ...]) -> Product:

@@ -1,6 +1,5 @@
 """A space: one sample, at every size that its dials can give it."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,10 +12,10 @@ from opmatrix_kernels.cases import layouts
 from opmatrix_kernels.cases.draws import NORMAL, Drawer, Layout, Spread
 from opmatrix_kernels.cases.spaces import dials as finding
 from opmatrix_kernels.cases.spaces.dials import Dial, Slot
-from opmatrix_kernels.cases.spaces.traces import Cost, Estimate, Move, Trace, traced
+from opmatrix_kernels.cases.spaces.traces import Cost, Estimate, Trace, traced
 from opmatrix_kernels.devices import host_copies
 from opmatrix_kernels.devices.switches import deterministic
-from opmatrix_kernels.op import Domain, Op, Recipe, Sample
+from opmatrix_kernels.op import Domain, Op, Sample, is_index
 from opmatrix_kernels.ops.aten import Kind
 
 Sizes = tuple[int, ...]  # one for each dial. With none, the sample stays as it is.
@@ -136,10 +135,10 @@ class Space:
 
     @property
     def indexed(self) -> bool:
-        return any(map(_is_index, self.sample.tensors))
+        return any(map(is_index, self.sample.tensors))
 
     def has_indices(self, number: int) -> bool:
-        return any(_is_index(self.sample.tensors[i]) for i in self.dials[number].tensors)
+        return any(is_index(self.sample.tensors[i]) for i in self.dials[number].tensors)
 
     def least(self, size: int) -> Sizes:
         """Each axis as near to `size` as the reference allows, and each number at most 1."""
@@ -187,7 +186,7 @@ class Space:
             return [Slot(*pair) for pair in self.op.free_axes(self.sample)]
         axes = finding.axes(self.sample)
         if self.trace.traits.overwrites:  # with repeated indices, it has no one right answer
-            axes = [slot for slot in axes if not _is_index(self.sample.tensors[slot.position])]
+            axes = [slot for slot in axes if not is_index(self.sample.tensors[slot.position])]
         stated = (x for x in finding.numbers(self.sample) if self.sample.leaves[x.position] > 1)
         return [*(x for x in axes if self.sample.tensors[x.position].numel()), *stated]
 
@@ -277,7 +276,7 @@ class Space:
     @cached_property
     def _bounds(self) -> dict[int, Slot]:
         """For each tensor of indices, the axis that it points into."""
-        indices = [i for i, x in enumerate(self.sample.tensors) if _is_index(x)]
+        indices = [i for i, x in enumerate(self.sample.tensors) if is_index(x)]
         if not (indices and self.op.resizable and self.trace) or self.trace.traits.overwrites:
             return {}
         apart = list(self._small)  # lengths that differ tell the axes apart
@@ -330,71 +329,6 @@ class Space:
             torch.allclose(x.double(), y.double(), 1e-9, 1e-12, equal_nan=True)
             for x, y in zip(part.outputs, expected, strict=True)
         )
-
-
-@dataclass(eq=False, kw_only=True)
-class RecipeSpace(Space):
-    """Its dials are a recipe's size, and each keyword-only integer that the recipe takes."""
-
-    recipe: Recipe
-    smallest: int
-    cook: Callable[[Recipe, int], Sample]
-
-    @cached_property
-    def dials(self) -> list[Dial]:
-        start, found = (self.smallest, *self._keywords.values()), []
-        for i, n in enumerate(start):
-            twice, more = (
-                partial(self.outline, (*start[:i], times * n, *start[i + 1 :])) for times in (2, 4)
-            )
-            before, after = self.run(lambda _: twice()), self.run(lambda _: more())  # noqa: B023
-            if not (before and after):
-                return []
-            pairs = zip(self.sample.tensors, twice().tensors, strict=False)
-            slots = (
-                Slot(position, axis)
-                for position, (x, y) in enumerate(pairs)
-                for axis in range(min(x.ndim, y.ndim))
-                if x.shape[axis] != y.shape[axis]
-            )
-            found.append(Dial(frozenset(slots), n, move=Move(before, after, 2)))
-        return found
-
-    @cached_property
-    def trace(self) -> Trace | None:
-        return self.run(lambda _: self.sample)
-
-    def outline(self, sizes: Sizes) -> Sample:
-        """It has values, since a recipe cannot be asked for less."""
-        n, *others = sizes or self.start
-        return self.cook(partial(self.recipe, **dict(zip(self._keywords, others, strict=True))), n)
-
-    @cached_property
-    def trusted(self) -> bool:
-        return bool(self._keywords) or len(self.domains) == len(self.sample.tensors)
-
-    @cached_property
-    def _keywords(self) -> dict[str, int]:
-        given = inspect.signature(self.recipe).parameters.values()
-        return {
-            x.name: x.default for x in given if x.kind is x.KEYWORD_ONLY and type(x.default) is int
-        }
-
-    @cached_property
-    def _outlines(self) -> Trace | None:
-        return None
-
-    def _slices_agree(self, number: int) -> bool:
-        """A slice of pivots or of offsets is not valid, and a kernel may trust it."""
-        structured = self.has_indices(number) or self.dials[number].tensors & self.op.fixed
-        return not structured and super()._slices_agree(number)
-
-    def _takes(self, sizes: Sizes) -> bool:
-        return bool(self.run(lambda _: self.outline(sizes)))
-
-
-def _is_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
 
 
 def _on(sample: Sample, device: str) -> Sample:

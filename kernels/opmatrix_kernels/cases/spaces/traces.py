@@ -12,7 +12,7 @@ from torch import Tensor
 from opmatrix_kernels import trees
 from opmatrix_kernels.cases.outlines import reach
 from opmatrix_kernels.op import Sample
-from opmatrix_kernels.ops.aten import PRODUCTS, name_of, named
+from opmatrix_kernels.ops.aten import PRODUCTS, Kind, kinds_of, name_of, named
 from opmatrix_kernels.ops.traits import PER_PRODUCT, Traits
 from opmatrix_kernels.oracle import float64
 from opmatrix_kernels.private import Mode, OpOverload
@@ -66,13 +66,30 @@ def traced(reference: Callable[..., Any], sample: Sample, device: str | None) ->
     if device == "meta":
         leaves = ("meta" if _is_device(leaf) else leaf for leaf in sample.leaves)
         sample = sample.with_leaves(list(leaves)).map(lambda _, x: x.detach())
-        with torch.device("meta"):
+        with torch.device("meta"), _Resampling():
             run = float64.Reference.of(metered, sample, None)
     else:
         run = float64.Reference.of(metered, sample, device)
     outputs = [output.detach() for output in run.outputs]
     steps = [*inputs, *meter.steps, *(Step("output", x.numel()) for x in outputs)]
     return Trace(steps, outputs, run.traits)
+
+
+class _Resampling(Mode):
+    """For the shape of a resampled image, PyTorch would go through hundreds of steps in Python."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if Kind.INTERPOLATES in kinds_of(func) and not name_of(func).endswith("backward"):
+            sides = args[1]
+        elif name_of(func) == "grid_sampler_2d" and len(args[0]) == len(args[1]):
+            sides = args[1].shape[1:-1] if args[1].shape[-1] == 2 else ()
+        else:
+            sides = ()
+        if sides and len(sides) == args[0].ndim - 2 and min(*sides, *args[0].shape[1:]) > 0:
+            return args[0].new_empty((*args[0].shape[:2], *sides))
+        return func(*args, **(kwargs or {}))
 
 
 class _Meter(Mode):
