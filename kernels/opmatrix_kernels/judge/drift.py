@@ -14,7 +14,7 @@ from opmatrix_kernels.judge.measurement import Element, Measurement
 from opmatrix_kernels.judge.suspects import Compared
 
 _FEWEST = 48  # distinct rounded elements
-_SUSPECT = 0.2  # ULP
+SUSPECT = 0.2  # ULP
 
 
 def record(measurement: Measurement, tensor: Compared, case: Reruns) -> None:
@@ -30,7 +30,7 @@ def _bias(tensor: Compared, case: Reruns) -> float | None:
     # Only a narrow result is the rounding of a wider one. An approximation has a bias of its own.
     if plain.rounded < _FEWEST or dtype != case.precision.inputs or dtype.itemsize > 2:
         return None
-    if abs(plain.bias) < _SUSPECT:
+    if abs(plain.bias) < SUSPECT:
         return 0.0
     # Equal values round alike, so they count once.
     distinct = min(plain.rounded, tensor.expected.flatten()[: 1 << 16].unique().numel())

@@ -17,6 +17,7 @@ from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.devices.cuda import builds
 from opmatrix_kernels.devices.errors import Recoverable, first_line
+from opmatrix_kernels.judge import pairs
 from opmatrix_kernels.judge.execution import Execution
 from opmatrix_kernels.judge.measurement import Measurement, Status
 from opmatrix_kernels.judge.tensors import Settled
@@ -27,7 +28,7 @@ from opmatrix_kernels.oracle import limits
 @dataclass(frozen=True)
 class Run:
     found: dict[Direction, Measurement]
-    execution: Execution | None = None  # None where the inputs could not be made
+    execution: Execution | None = None  # None where there is nothing to look into
 
 
 def drawer_for(maker: CaseMaker, case: Case) -> Drawer:
@@ -59,12 +60,14 @@ def run(
     with attempt, limits.of(maker.dtype), _whole_card(maker, case) if plan.heavy else nullcontext():
         announce("oracle")
         sample = plan.make(drawer, case.size or 0)
+        inputs = _outline(sample.arguments)
+        if passed := pairs.cleared(op or maker.op, sample, plan.formula, announce):
+            return Run({"forward": replace(passed, inputs=inputs)})
         guarded = stressed and maker.guarded and not plan.trusted
         execution = Execution(
             op or plan.op or maker.op, plan, sample, drawer, maker.dtype, announce, guarded
         )
         found = (stressed and execution.objection()) or execution.measure(backward, settled)
-        inputs = _outline(sample.arguments)
         for measurement in found.values():
             measurement.inputs = inputs
         if plan.optional:
@@ -119,5 +122,6 @@ def _whole_card(maker: CaseMaker, case: Case) -> Iterator[None]:
         try:
             yield
         finally:
-            if torch.cuda.memory_reserved() > 2**32:
+            # `memory_reserved` would first sort every statistic, for longer than a pass takes.
+            if torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"] > 2**32:
                 torch.cuda.empty_cache()

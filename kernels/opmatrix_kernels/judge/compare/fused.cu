@@ -23,7 +23,8 @@ __device__ inline int ulp_exponent(int exponent, int bits, int lowest) {
 }
 
 struct Totals {
-    float excess = 0, ulps = 0, error = 0;
+    float excess = 0, ulps = 0;
+    double error = 0;
     unsigned index = 0, inexact = 0, rounded = 0, away = 0, toward = 0;
 };
 
@@ -39,7 +40,9 @@ __device__ inline void add(Totals& totals, unsigned index, double got, double ex
         excess = (float)inf;
     } else {
         const int own = ulp_exponent(exponent, STORED_BITS, STORED_LOWEST);
-        double nearest = rint(expected * power_of_two(2046 - own)) * power_of_two(own);
+        // Adding this drops the bits below one ULP, and takes less time than `rint`.
+        const double shift = __hiloint2double(min(own + 52, 2040) << 20 | 1 << 19, 0);
+        double nearest = STORED_BITS == 53 ? expected : (expected + shift) - shift;
         if (fabs(nearest) > STORED_LARGEST) nearest = copysign(inf, expected);
         const bool differs = got != nearest;
         const bool lost_sign = __double_as_longlong(expected) == (long long)(1ULL << 63)
@@ -56,7 +59,7 @@ __device__ inline void add(Totals& totals, unsigned index, double got, double ex
         }
         excess = fminf(2 * ulps, CEILING);
         totals.ulps = fmaxf(totals.ulps, fminf(ulps, CEILING));
-        totals.error = fmaxf(totals.error, fminf((float)error, CEILING));
+        if (error > totals.error) totals.error = error;
     }
     if (excess > totals.excess) {
         totals.excess = excess;
@@ -72,6 +75,25 @@ template <typename Combine> __device__ inline u64 across_warp(u64 value) {
     return value;
 }
 
+#ifdef FORMULA
+// Every pair of two vectors. In place of the oracle's values it gets the COLUMNS values of b, and
+// then those of a, one for each row.
+__device__ inline Pack<double, 4> oracle(const double* operands, long long pack) {
+    const double a = operands[COLUMNS + pack / (COLUMNS / 4)];
+    Pack<double, 4> values = ((const Pack<double, 4>*)operands)[pack % (COLUMNS / 4)];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const double b = values.item[i];
+        values.item[i] = FORMULA;
+    }
+    return values;
+}
+#else
+__device__ inline Pack<double, 4> oracle(const double* expected, long long pack) {
+    return ((const Pack<double, 4>*)expected)[pack];
+}
+#endif
+
 // `out` starts as 7 zeros. Pointers are aligned to a pack, and n is below 2^32.
 extern "C" __global__ void __launch_bounds__(256)
 compare(const STORED* got, const double* expected, u64* out, long long n) {
@@ -80,7 +102,7 @@ compare(const STORED* got, const double* expected, u64* out, long long n) {
     const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     for (long long pack = thread; pack < n / 4; pack += threads) {
         const Pack<STORED, 4> g = ((const Pack<STORED, 4>*)got)[pack];
-        const Pack<double, 4> e = ((const Pack<double, 4>*)expected)[pack];
+        const Pack<double, 4> e = oracle(expected, pack);
 #pragma unroll
         for (int i = 0; i < 4; i++) add(totals, pack * 4 + i, widen(g.item[i]), e.item[i]);
     }
@@ -89,7 +111,7 @@ compare(const STORED* got, const double* expected, u64* out, long long n) {
 
     // Non-negative floats order as their bits do. The index is inverted so that the first one wins a tie.
     u64 values[7] = {(u64)__float_as_uint(totals.excess) << 32 | ~totals.index,
-                     __float_as_uint(totals.ulps), __float_as_uint(totals.error),
+                     __float_as_uint(totals.ulps), __float_as_uint(fminf(totals.error, CEILING)),
                      totals.inexact, totals.rounded, totals.away, totals.toward};
     __shared__ u64 block[7];
     if (threadIdx.x < 7) block[threadIdx.x] = 0;

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opmatrix_kernels.devices.cuda import launch
 from opmatrix_kernels.judge.compare.figures import CEILING, NEAR, Comparison
-from opmatrix_kernels.numbers.formats import Format
+from opmatrix_kernels.numbers.formats import Format, format_of
 
 _STORED = {
     torch.bfloat16: "bf16",
@@ -26,14 +26,22 @@ _CHUNK = 1 << 31  # the kernel packs an index into 32 bits
 Work = tuple[Format, Format, Tensor, Tensor]
 
 
-def compare_all(works: Sequence[Work]) -> list[Comparison]:
+def compare_pairs(got: Tensor, a: Tensor, b: Tensor, formula: str) -> Comparison:
+    """`got` is of a column and a row. The oracle is computed on the way, and never stored."""
+    assert got.numel() <= _CHUNK and not b.numel() % 4
+    operands, format = torch.cat([b.flatten(), a.flatten()]), format_of(got.dtype)
+    defines = f"#define FORMULA ({formula})\n#define COLUMNS {b.numel()}\n"
+    return compare_all([(format, format, got, operands)], defines)[0]
+
+
+def compare_all(works: Sequence[Work], defines: str = "") -> list[Comparison]:
     chunks = [(i, at) for i, work in enumerate(works) for at in range(0, work[2].numel(), _CHUNK)]
     out = torch.zeros(len(chunks), 7, dtype=torch.int64, device="cuda")
     rows = itertools.count(out.data_ptr(), 7 * 8)
     for stored, judged, got, expected in works:
         got = _packed(got, got.dtype if got.dtype in _STORED else torch.float64, got.device)
         expected = _packed(expected, torch.float64, got.device)
-        kernel = _kernel(got.dtype, stored, judged)
+        kernel = _kernel(got.dtype, stored, judged, defines)
         for at in range(0, got.numel(), _CHUNK):
             count = min(_CHUNK, got.numel() - at)
             pieces = (x.data_ptr() + at * x.itemsize for x in (got, expected))
@@ -55,7 +63,7 @@ def _packed(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @cache
-def _kernel(dtype: torch.dtype, stored: Format, judged: Format) -> launch.Kernel:
+def _kernel(dtype: torch.dtype, stored: Format, judged: Format, defines: str) -> launch.Kernel:
     constants = {
         "STORED": _STORED[dtype],
         "STORED_BITS": stored.bits,
@@ -68,4 +76,4 @@ def _kernel(dtype: torch.dtype, stored: Format, judged: Format) -> launch.Kernel
     }
     header = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     source = files(__package__).joinpath("fused.cu").read_text()
-    return launch.kernel(header + source, "compare")
+    return launch.kernel(defines + header + source, "compare")
