@@ -76,6 +76,11 @@ def reuses_its_upstream(grad, x):
     return grad
 
 
+def by_blocks(weights, values):
+    pairs = zip(weights.softmax(-1).split(16, -1), values.split(16), strict=True)
+    return sum(part @ rows for part, rows in pairs)
+
+
 X, PAIR = (R(6, 32),), (R(8, 16), R(8, 16))
 # name: the kernel, its reference, an example, and the family that must find the fault.
 FAULTY = {
@@ -95,6 +100,13 @@ FAULTY = {
         "shapes",
     ),
     "window": (fused(running_mean(math.inf)), running_mean(1024), (R(8, 4),), "shapes"),
+    "batch past 65,535": (lambda x: x.sum(1) * (len(x) < 2**16), lambda x: x.sum(1), X, "shapes"),
+    "rounded after each block": (
+        by_blocks,
+        lambda weights, values: weights.softmax(-1) @ values,
+        (R(4, 24), R(24, 8)),
+        "long_and_wide",
+    ),
     "zero row": (fused(unit_rows(0)), unit_rows(1e-30), X, "plain_rows"),
     "masked block": (fused(blockwise_log_sum), log_sum, X, "masked_blocks"),
     "frozen input": (SkipsAFactor, torch.mul, PAIR, "frozen"),

@@ -3,14 +3,17 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from opmatrix_core import repro
-from opmatrix_core.policy import judge
+from opmatrix_core.policy import FLOOR, judge
+from opmatrix_kernels.cases.families import every_pair
+from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.ops import opinfo
-from tests.kernels.judge.judging import TARGET, needs_gpu, op_of, outcome, results
+from tests.kernels.judge.judging import TARGET, needs_gpu, op_of, op_on, outcome, results
 
 F = "nn.functional."
 ANYWHERE = [
@@ -20,11 +23,15 @@ ANYWHERE = [
     ("_segment_reduce.lengths", "bf16", "forward", "long_and_wide"),
     ("linspace", "fp16", "forward", "out_of_range"),
     ("mul", "fp16", "forward", "out_of_range"),
+    (F + "max_pool3d", "bf16", "backward", "long"),
+    (F + "conv_transpose3d", "bf16", "forward", "halves"),
 ]
 ON_THE_CPU = [("log_softmax", "fp16", "forward", "flat")]
 ON_A_GPU = [
     (F + "linear", "bf16", "forward", "kernels"),
     ("matmul", "bf16", "forward", "kernels"),
+    ("inner", "bf16", "forward", "kernels"),
+    (F + "bilinear", "bf16", "forward", "kernels"),
     (F + "scaled_dot_product_attention", "bf16", "forward", "kernels"),
     ("signbit", "fp16", "forward", "special_values"),
 ]
@@ -118,3 +125,27 @@ def test_a_close_case_that_gets_worse_with_length_is_out_on_every_seed(only_fami
     only_families("odd_sizes")
     found = verdicts(off_by(lambda x: 40 if len(x) > 400 else 4 if len(x) > 200 else 0))
     assert {verdict for verdict, _ in found} == {"limited"}
+
+
+def test_an_op_that_is_wrong_on_rare_ordinary_values_is_wrong_on_every_seed(only_families):
+    only_families("large_mean")
+
+    def fn(x):
+        return x * 3 + (x > 2.5) * (x.dtype == torch.bfloat16) * x
+
+    op = op_on(fn, lambda x: x * 3, lambda: (torch.randn(8),), arity=1)
+    assert {verdict for verdict, _ in verdicts(op)} == {"wrong"}
+
+
+@pytest.mark.parametrize("scale", [1, 1.5])
+def test_a_formula_stands_for_the_reference_only_where_it_is_the_same(scale):
+    op = op_on(torch.add, partial(torch.add, alpha=scale), lambda: torch.randn(2, 8), arity=2)
+    maker = CaseMaker(op, torch.bfloat16, "cpu", 0, lambda case, stage: None)
+    assert every_pair.formula_of(maker, maker.elementwise) == ("a + b" if scale == 1 else "")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_an_in_place_form_may_take_its_gradient_from_its_rounded_result(dtype, only_families):
+    only_families("in_place")
+    found = results(opinfo.op(F + "selu"), dtype=dtype)["backward"]
+    assert outcome(found, "in_place").excess <= FLOOR

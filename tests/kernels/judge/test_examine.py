@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from opmatrix_core.families import DESCRIPTIONS
 from opmatrix_core.outcomes import Case
@@ -11,8 +12,9 @@ from opmatrix_core.tasks import Casualty
 from opmatrix_kernels.cases import families
 from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
 from opmatrix_kernels.op import Sample
+from opmatrix_kernels.ops import opinfo
 from opmatrix_kernels.oracle import float64
-from tests.kernels.judge.judging import judgements, op_of
+from tests.kernels.judge.judging import judgements, op_of, op_on
 from tests.kernels.judge.planted import double, vector, with_backward
 
 
@@ -69,3 +71,64 @@ def test_a_reference_that_narrows_inside_still_gives_a_float64_oracle():
     x = torch.tensor([2.0**-30], dtype=torch.float64)
     values = float64.evaluate(lambda x: (x.float() + 1) - 1, Sample((x,)), mode=float64.Precise())
     assert values.outputs[0].item() == 2.0**-30
+
+
+def quickly(fn, reference, inputs, dtype="bf16"):
+    return judgements(op_on(fn, reference, inputs), dtype=dtype, depth="quick")["forward"].verdict
+
+
+@pytest.mark.parametrize(("parts", "verdict"), [(1, "valid"), (2, "wrong")])
+def test_a_nested_product_may_round_its_middle_result_but_no_part_of_it(parts, verdict):
+    def bilinear(x, y, weight):
+        pairs = zip(x.chunk(parts, 1), weight[0].chunk(parts), strict=True)
+        middle = sum((a.float() @ b.float()).to(x.dtype).float() for a, b in pairs)
+        return (middle.to(x.dtype).float() * y).sum(1, keepdim=True).to(x.dtype)
+
+    def halves():
+        x, y = torch.randint(1, 5, (16, 20_000)).float(), torch.randint(1, 5, (16, 256)).float()
+        x[:, 10_000:] *= -1
+        y[:, 128:] *= -1
+        return x, y, torch.randint(1, 5, (1, 20_000, 256)).float()
+
+    op = op_on(bilinear, F.bilinear, halves, waives_backward="it is not in question")
+    assert judgements(op, depth="quick")["forward"].verdict == verdict
+
+
+def test_a_norm_of_one_element_may_be_folded_into_a_float32_scale_and_shift():
+    """With no variance the scale is 316, and magnifies one float32 rounding of the mean."""
+
+    def folded(x, weight, bias):
+        scale = torch.tensor(1e-5).rsqrt()
+        shift = -x.float() * scale
+        return ((x.double() * scale + shift).float() * weight + bias).to(x.dtype)
+
+    def inputs():
+        return 36_000 * torch.randn(50, 1), 36_000 * torch.randn(1), 36_000 * torch.randn(1)
+
+    def reference(x, weight, bias):
+        return F.layer_norm(x, [1], weight, bias)
+
+    assert quickly(folded, reference, inputs) == "valid"
+    assert quickly(lambda *given: folded(*given) + given[1] * 1e3, reference, inputs) == "wrong"
+
+
+def test_a_margin_may_be_rounded_before_it_is_cut_off():
+    def loss(x, target):
+        terms = (x[:, 1:] - (x[:, :1] + 3.14)).relu()
+        return terms.float().sum(1).to(x.dtype) / x.shape[1]
+
+    def reference(x, target):
+        return F.multi_margin_loss(x, target, margin=-3.14, reduction="none")
+
+    def inputs():
+        return torch.randn(300, 4), torch.zeros(300, dtype=torch.long)
+
+    assert quickly(loss, reference, inputs) == "valid"
+    assert quickly(lambda *given: loss(*given) * 1.25, reference, inputs) == "wrong"
+
+
+@pytest.mark.parametrize(("name", "family"), [("diff", "shapes"), ("nextafter", "out_of_range")])
+def test_a_result_past_the_largest_number_is_no_fault(name, family, monkeypatch):
+    chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
+    monkeypatch.setattr(families, "at", lambda depth: chosen)
+    assert judgements(opinfo.op(name), dtype="fp16")["forward"].verdict == "valid"

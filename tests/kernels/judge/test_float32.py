@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from opmatrix_core.policy import judge
+from opmatrix_kernels.cases import families
+from opmatrix_kernels.ops import opinfo
 from tests.kernels.judge.judging import op_on, results
 
 
@@ -112,3 +114,21 @@ def test_attention_may_take_its_weights_from_a_rounded_log_sum():
 
     found = judged(from_log_sum, lambda q, k, v: (q @ k.T).softmax(-1) @ v, inputs)
     assert found["backward"].verdict == "valid", found["backward"].summary
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("gelu", "shapes"),
+        ("grid_sample", "small_scale"),
+        ("linear_cross_entropy.chunked", "frozen"),
+    ],
+)
+def test_pytorchs_sound_float32_kernels_are_valid(name, family, monkeypatch):
+    chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
+    monkeypatch.setattr(families, "at", lambda depth: chosen)
+    name = f"nn.functional.{name}"
+    if name not in opinfo.infos():
+        pytest.skip("this release of PyTorch has no such op")
+    for result in results(opinfo.op(name), dtype="fp32").values():
+        assert judge(result.outcomes).verdict == "valid"

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -120,6 +121,15 @@ def test_a_gpu_covers_every_pair(device):
         "inputs": 2**32,
         "correctly_rounded": 2**32,
     }
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_a_fault_on_one_pair_is_found_where_the_oracle_is_fused(device, monkeypatch):
+    chosen = {key: families.at("exhaustive")[key] for key in ("ordinary", "every_pair")}
+    monkeypatch.setattr(families, "at", lambda depth: chosen)
+    op = replace(opinfo.op("mul"), fn=lambda a, b: a * b + ((a == 96) & (b == -0.15625)))
+    witness = outcome(results(op, device, depth="exhaustive")["forward"], "every_pair").witness
+    assert (witness.got, witness.expected) == (-14, -15)
 
 
 def test_an_op_that_addresses_storage_keeps_its_expanded_input_in_the_oracle():
