@@ -36,9 +36,11 @@ def milliseconds(work: Callable[[], object], repeats: int) -> float:
 def comparison(count: int) -> None:
     expected = torch.randn(count, dtype=torch.float64, device="cuda")
     got, spare = expected.to(BF16), torch.empty_like(expected)
-    plain = partial(
-        torch.testing.assert_close, got, expected, rtol=0.016, atol=1e-5, check_dtype=False
-    )
+
+    def plain() -> None:
+        """Given two dtypes, `assert_close` would take three times as long."""
+        torch.testing.assert_close(got, expected.to(BF16))
+
     theirs, ours = milliseconds(plain, 9), milliseconds(partial(compare, got, expected), 21)
     copy = 2 * expected.nbytes / milliseconds(partial(spare.copy_, expected), 21) / 1e9
     rate = (got.nbytes + expected.nbytes) / ours / 1e9

@@ -3,6 +3,7 @@
     python benchmarks/end_to_end.py cpu|cuda [--rounds 2]
 
 Both sides begin with empty kernel caches, so the first round is cold and later ones are warm.
+Both use all cores.
 """
 
 import argparse
@@ -84,8 +85,6 @@ def main(device: str, rounds: int) -> None:
             state = "warm" if number else "cold"
             same = command(*run, *(f"--op={op}" for op in ops))
             report(f"the same ops, {state}", loop, seconds(same))
-            every = command("env", f"OPMATRIX_HOME={home}/every", *run, "--op=*")
-            report(f"unclaimed ops too, {state}", loop, seconds(every))
         ask = command(*OPMATRIX, "ask", "add", "--arch", arch)
         report("ask", seconds(command(sys.executable, "-c", "import torch"), 3), seconds(ask, 5))
         on_a_warm_worker(device, arch, ops, plain["seconds"])

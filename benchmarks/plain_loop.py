@@ -1,16 +1,18 @@
-"""The baseline: OpInfo's bf16 samples, forward and backward, against float64, in one process.
+"""The baseline: OpInfo's bf16 samples, forward and backward, against float64, on all cores.
 
 python benchmarks/plain_loop.py DEVICE [OP...]
 """
 
 import contextlib
+import functools
 import json
+import multiprocessing
+import os
 import sys
 import time
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -26,7 +28,8 @@ def tensors(tree):
 
 def differ(got, expected):
     try:
-        torch.testing.assert_close(got, expected, rtol=0.016, atol=1e-5, check_dtype=False)
+        rounded = [theirs.to(ours.dtype) for ours, theirs in zip(got, expected, strict=True)]
+        torch.testing.assert_close(got, rounded)
     except AssertionError:
         return True
     return False
@@ -55,22 +58,50 @@ def directions_that_differ(op, sample):
             yield "backward"
 
 
+@functools.cache
+def claimed(device, names):
+    """Importing the table starts CUDA, after which a process cannot fork."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    ops = (op for op in op_db if op.supports_dtype(torch.bfloat16, device))
+    return [op for op in ops if not names or op.full_name in names]
+
+
+def work(device, names, taken, results):
+    """Takes the next op that no process has, until none is left."""
+    ops, done = claimed(device, names), []
+    start = time.perf_counter()
+    while True:
+        with taken.get_lock():
+            number, taken.value = taken.value, taken.value + 1
+        if number >= len(ops):
+            results.put((done, time.perf_counter() - start))
+            return
+        op, flagged = ops[number], set()
+        samples = list(
+            op.sample_inputs(device, torch.bfloat16, op.supports_autograd, set_seed=False)
+        )
+        for sample in samples:
+            with contextlib.suppress(Exception):
+                flagged.update(directions_that_differ(op, sample))
+        done.append((op.full_name, len(samples), flagged))
+
+
 def main(device, *names):
     warnings.simplefilter("ignore")
-    start = time.perf_counter()
-    ops = [op for op in op_db if op.supports_dtype(torch.bfloat16, device)]
-    cases, flagged = 0, {"forward": set(), "backward": set()}
-    for op in ops:
-        if not names or op.full_name in names:
-            grad = op.supports_autograd
-            for sample in op.sample_inputs(device, torch.bfloat16, grad, set_seed=False):
-                cases += 1
-                with contextlib.suppress(Exception):
-                    for direction in directions_that_differ(op, sample):
-                        flagged[direction].add(op.full_name)
-    facts = {"cases": cases, "flagged": {key: len(found) for key, found in flagged.items()}}
-    facts["seconds"] = round(time.perf_counter() - start, 2)
-    print(json.dumps({**facts, "ops": [op.full_name for op in ops]}))
+    torch.set_num_threads(1)
+    if device == "cpu":
+        claimed(device, names)
+    forking = multiprocessing.get_context("fork")
+    taken, results = forking.Value("i", 0), forking.SimpleQueue()
+    processes = min(len(os.sched_getaffinity(0)), len(names) or 1000)
+    for _ in range(processes):
+        forking.Process(target=work, args=(device, names, taken, results)).start()
+    parts, seconds = zip(*(results.get() for _ in range(processes)), strict=True)
+    ops, cases, flagged = zip(*(one for part in parts for one in part), strict=True)
+    counts = {way: sum(way in found for found in flagged) for way in ("forward", "backward")}
+    facts = {"cases": sum(cases), "flagged": counts, "seconds": round(max(seconds), 2)}
+    print(json.dumps({**facts, "ops": ops}))
 
 
 if __name__ == "__main__":
