@@ -10,7 +10,6 @@ import resource
 import sys
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
@@ -51,13 +50,6 @@ def describe(error: BaseException) -> str:
 @cache
 def offers_of(backend: str, device: str) -> list[Offer]:
     return backends.offers(backend, device)
-
-
-def wake_card() -> None:
-    """Make CUDA's context and load cuBLAS. The driver is slow at both, and needs no Python."""
-    with contextlib.suppress(Exception):  # the known answers will show what is wrong
-        square = sys.modules["torch"].ones(8, 8, device="cuda")
-        (square @ square).cpu()
 
 
 def prepare(names: Sequence[str], device: str, probe: bool) -> Ready:
@@ -141,10 +133,7 @@ def serve(role: Role, launch: Launch, channel: Connection) -> None:
         channel.send_bytes(message.model_dump_json().encode())
 
     device = launch.device.kind
-    with ThreadPoolExecutor() as meanwhile:
-        if device == "cuda" and "torch" in sys.modules:
-            meanwhile.submit(wake_card)
-        ready = prepare(launch.backends, device, role is Role.PROBE)
+    ready = prepare(launch.backends, device, role is Role.PROBE)
     gc.freeze()
     gc.enable()
     channel.recv_bytes()
