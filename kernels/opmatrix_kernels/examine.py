@@ -187,13 +187,24 @@ class _Examination:
         }
         for casualty in self.task.casualties:
             if casualty.case == case:
-                loss = _loss(casualty)
+                loss = self._loss(casualty)
                 # One sure crash says all that a stress family can, and each costs two runners.
                 decisive = loss.status is Status.CRASHED and case.family != ORDINARY
                 for direction in _lost(casualty):
                     found[direction] = loss
                     self.losses[case.family, direction] += _ENOUGH if decisive else 1
         return found
+
+    def _loss(self, casualty: Casualty) -> Measurement:
+        # A CPU oracle that spoils the heap may bring the process down later, while the card works.
+        spoilt = self.maker.device != "cpu" and "(signal" in casualty.message
+        like = (x for x in self.task.casualties if spoilt and "(signal" in x.message)
+        if any(x.stage == "oracle" for x in (casualty, *like)):
+            return Measurement(Status.UNJUDGED, f"the oracle failed: {casualty.message}")
+        if not casualty.reproduced:
+            reason = f"lost its runner, but not twice: {casualty.message}"
+            return Measurement(Status.UNJUDGED, reason)
+        return Measurement(Status.CRASHED, casualty.message)
 
     def _check_oracle(
         self, execution: Execution, case: Case, found: dict[Direction, Measurement]
@@ -220,14 +231,6 @@ def _result(measurement: Measurement) -> CallResult:
 
 def _lost(casualty: Casualty) -> tuple[Direction, ...]:
     return ("backward",) if casualty.stage == "backward" else DIRECTIONS
-
-
-def _loss(casualty: Casualty) -> Measurement:
-    if casualty.stage == "oracle":
-        return Measurement(Status.UNJUDGED, f"the oracle failed: {casualty.message}")
-    if not casualty.reproduced:
-        return Measurement(Status.UNJUDGED, f"lost its runner, but not twice: {casualty.message}")
-    return Measurement(Status.CRASHED, casualty.message)
 
 
 def _outcomes(

@@ -125,7 +125,7 @@ def function_of(op: CustomOpDef) -> Callable[..., Any]:
 
 @cache
 def written_in_python(op: OpOverload) -> Callable[..., Any] | None:
-    """The function of one of torch.nn's own custom ops."""
+    """The function of one of torch.nn's own custom ops, whose steps a mode would not see."""
     if op.namespace != "torch_nn":
         return None
     with _needed():

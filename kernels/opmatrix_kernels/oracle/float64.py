@@ -17,7 +17,7 @@ from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import name_of
 from opmatrix_kernels.ops.traits import Traits
 from opmatrix_kernels.oracle import limits
-from opmatrix_kernels.private import Mode, OpOverload, schema_of
+from opmatrix_kernels.private import Mode, OpOverload, schema_of, written_in_python
 
 # Up to this many elements, the CPU computes an oracle and its allowances sooner than a card can be
 # waited for. Runners take turns on a card, so each of those many waits costs milliseconds.
@@ -46,6 +46,9 @@ class Precise(Mode):
     ) -> Any:
         kwargs = kwargs or {}
         self.spend()
+        if function := written_in_python(func):
+            with self:
+                return function(*args, **kwargs)
         if not func.is_view and (_narrow(args) or (kwargs and _narrow(kwargs.values()))):
             self.widened = True
             # What is written to must stay the tensor that the caller holds.
@@ -147,6 +150,7 @@ def evaluate(
     dtype: torch.dtype = torch.float64,
     stepwise: bool = True,
     narrows: bool = True,
+    factorises: bool = False,
 ) -> Values:
     """Run the reference on `inputs`, which it may overwrite; backward too, given an upstream.
 
@@ -159,7 +163,9 @@ def evaluate(
         gradients = []
         if upstream:
             if mode and stepwise and type(mode) is not Precise:
-                mode.most_calls = 300 + 50 * mode.calls
+                # A factorisation's gradient may take some dozens of calls for each column.
+                columns = max((x.shape[-1] for x in inputs.floats if x.ndim > 1), default=0)
+                mode.most_calls = 300 + 50 * mode.calls + (100 * columns if factorises else 0)
             elif not _has_custom_backward(outputs):
                 mode = None
             with mode or nullcontext():

@@ -97,7 +97,7 @@ def test_no_kernel_is_named_once_the_profiler_has_lost_a_marker():
 def test_a_card_names_kernels_as_the_profiler_does(device, only_families):
     only_families("kernels")
     found = results(opinfo.op("softmax"), device)
-    x = torch.randn(8, 1024, device=device, dtype=torch.bfloat16, requires_grad=True)
+    x = torch.randn(5, 5, device=device, dtype=torch.bfloat16, requires_grad=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         x.softmax(-1).backward(x.detach())
     names = [event.name for event in profiler.events() if "softmax" in event.name.lower()]

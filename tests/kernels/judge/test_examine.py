@@ -1,6 +1,7 @@
 """What the judge does around the comparison: casualties, the oracle's own gradient, families."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,13 +9,14 @@ from torch.nn import functional as F
 
 from opmatrix_core.families import DESCRIPTIONS
 from opmatrix_core.outcomes import Case
-from opmatrix_core.tasks import Casualty
+from opmatrix_core.tasks import Casualty, Task
+from opmatrix_kernels import examine
 from opmatrix_kernels.cases import families
 from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import opinfo
 from opmatrix_kernels.oracle import float64
-from tests.kernels.judge.judging import judgements, op_of, op_on
+from tests.kernels.judge.judging import TARGET, judgements, op_of, op_on
 from tests.kernels.judge.planted import double, vector, with_backward
 
 
@@ -132,3 +134,27 @@ def test_a_result_past_the_largest_number_is_no_fault(name, family, monkeypatch)
     chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
     monkeypatch.setattr(families, "at", lambda depth: chosen)
     assert judgements(opinfo.op(name), dtype="fp16")["forward"].verdict == "valid"
+
+
+@pytest.mark.parametrize(("device", "status"), [("cuda", "UNJUDGED"), ("cpu", "CRASHED")])
+def test_a_card_is_not_blamed_for_a_signal_that_its_oracle_raises_too(device, status):
+    message = "Segmentation fault (signal 11)"
+    lost = [
+        Casualty(case=Case(family="long", variant=x), stage=x, message=message, reproduced=True)
+        for x in ("oracle", "forward")
+    ]
+    task = Task(target=TARGET, op="kernel", dtype="bf16", casualties=lost)
+    examination = examine._Examination(SimpleNamespace(device=device), task)
+    assert examination._casualty(lost[1].case)["forward"].status.name == status
+
+
+def test_a_product_may_flush_its_subnormal_terms():
+    def flushing(a, b):
+        terms = a[:, :, None] * b
+        return torch.where(terms.abs() < 2.0**-126, 0, terms).sum(1)
+
+    def inputs():
+        return torch.tensor([[1.5, 0.4]]) * 2.0**-63, torch.full((2, 1), 2.0**-63)
+
+    assert quickly(flushing, torch.mm, inputs, "fp32") == "valid"
+    assert quickly(lambda a, b: 4 * flushing(a, b), torch.mm, inputs, "fp32") == "wrong"

@@ -61,7 +61,7 @@ def test_a_known_fault_is_found_and_its_script_shows_it(
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["add", "exp", "matmul", "mul", F + "silu", "sigmoid", "tanh"])
+@pytest.mark.parametrize("name", ["add", "exp", "mv", "mul", F + "silu", "sigmoid", "tanh"])
 def test_the_controls_are_valid(device, name):
     found = judgements(opinfo.op(name), device).values()
     assert [one.verdict for one in found] == ["valid", "valid"], [one.summary for one in found]

@@ -15,7 +15,7 @@ from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops.aten import PRODUCTS, Kind, kinds_of, name_of, named
 from opmatrix_kernels.ops.traits import PER_PRODUCT, Traits
 from opmatrix_kernels.oracle import float64
-from opmatrix_kernels.private import Mode, OpOverload
+from opmatrix_kernels.private import Mode, OpOverload, written_in_python
 
 # So many products cost as much as one element. A card multiplies far faster than it reads.
 _PER_PRODUCT = {"cpu": PER_PRODUCT, "cuda": 2048}
@@ -100,6 +100,9 @@ class _Meter(Mode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if function := written_in_python(func):
+            with self:
+                return function(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         made = [x for x in trees.leaves(result) if isinstance(x, Tensor)]
         if made and not func.is_view and (name := name_of(func)) != "_unsafe_view":

@@ -38,9 +38,10 @@ def flushed_subnormals(case: Reruns) -> Iterator[Answer]:
     def anywhere_below(got: Tensor, expected: Tensor) -> Tensor:
         if expected.dtype is not torch.float64:
             return expected
-        return torch.where(
-            expected.abs() < tiny, got.to(expected).nan_to_num(0).clamp(-tiny, tiny), expected
-        )
+        got = got.to(expected).nan_to_num(0)
+        if multiplies:  # so may the terms of a sum be, which a result that is normal then lacks
+            return got.clamp(expected - 2 * tiny, expected + 2 * tiny)
+        return torch.where(expected.abs() < tiny, got.clamp(-tiny, tiny), expected)
 
     both = (map(anywhere_below, case.got.of(d), case.expected.of(d)) for d in DIRECTIONS)
     yield Answer(Values(*map(list, both)))

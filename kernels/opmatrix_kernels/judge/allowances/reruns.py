@@ -144,7 +144,10 @@ class Reruns:
                     stored = host_copies.storage_of(x)
                     stored.copy_(in_range(stored, change(position, stored)))
             fn = fn or self.op.reference
-            values = float64.evaluate(fn, inputs, upstream, mode, dtype, stepwise, narrows)
+            factorises = Kind.FACTORISES in self.traits.kinds
+            values = float64.evaluate(
+                fn, inputs, upstream, mode, dtype, stepwise, narrows, factorises
+            )
             self.opened = isinstance(mode, Stepwise) and mode.opened
             return values
         self._stepwise &= not isinstance(attempt.error, TooCostly)

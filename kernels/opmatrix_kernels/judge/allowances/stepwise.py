@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opmatrix_kernels.ops.aten import UNROUNDED, Kind, kinds_of, name_of
 from opmatrix_kernels.oracle.float64 import Precise
-from opmatrix_kernels.private import OpOverload, decompositions, written_in_python
+from opmatrix_kernels.private import OpOverload, decompositions
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -78,9 +78,6 @@ class Stepwise(Precise):
     def apply(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         if func.is_view:
             return func(*args, **kwargs)
-        if function := written_in_python(func):
-            with self:
-                return function(*args, **kwargs)
         if self._opens and (result := self._apart(func, args, kwargs)) is not NotImplemented:
             return result
         result = self._step(func, args, kwargs)
