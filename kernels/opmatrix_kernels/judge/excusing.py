@@ -50,7 +50,9 @@ class _Excusing:
                 if not self.open:
                     return
             jumps = not self.case.traits.kinds.isdisjoint(JUMPING)
-            self.open = [x for x in self.open if not _hopeless(x, self._far(x), jumps)]
+            # One value that has crossed a kink may spoil a whole gradient, until a run crosses too.
+            patient = self.case.traits.kinked and number < ROUNDS * 3 // 4
+            self.open = [x for x in self.open if not _hopeless(x, self._far(x), jumps) or patient]
             self._keep_open()
             if not (self.open and self.bounds):
                 return
@@ -60,7 +62,8 @@ class _Excusing:
         if number < one.wait:
             return False
         # A step that lands across a kink is rare, and makes all the difference.
-        if one is steps and self.case.traits.calls > 1 and fused_steps not in self.bounds:
+        stepping = fused_steps if fused_steps in self.bounds else steps
+        if one is stepping and self.case.traits.calls > 1:
             return True
         lead = max(_suspects(x).lead(one.name) for x in self.open)
         return lead >= _LEADS or number % (4 if lead >= _MATTERS else 8) == 3

@@ -39,6 +39,7 @@ class Kind(Enum):
     RESAMPLES = auto()  # takes the nearest element, by a scale
     RAMPS = auto()  # makes evenly spaced numbers
     HINGES = auto()  # takes its slope from a comparison of values that it has computed
+    KINKS = auto()  # pointwise, with a slope that jumps
     MARGINS = auto()  # adds up differences, each cut off at zero
     SEEDED = auto()  # it may draw random numbers
     CASTS = auto()  # moves each value as it is, perhaps to another dtype
@@ -142,6 +143,10 @@ _TABLE = {
     Kind.RAMPS: "linspace arange",
     Kind.HINGES: """
         multi_margin_loss multilabel_margin_loss_forward logit _cdist_forward _pdist_forward dist
+    """,
+    Kind.KINKS: """
+        relu relu6 leaky_relu _prelu_kernel threshold hardtanh hardswish hardsigmoid hardshrink
+        softshrink clamp clamp_min clamp_max maximum minimum abs
     """,
     Kind.MARGINS: "multi_margin_loss multilabel_margin_loss_forward",
     Kind.CASTS: "copy _to_copy clone",

@@ -21,6 +21,7 @@ class Traits:
     exact: bool = True  # it only moves, converts and compares, so nothing excuses an error
     elementwise: bool = True  # each element comes from those in the same place, and from constants
     sums: bool = False  # some call may add up terms that cannot be seen from outside it
+    kinked: bool = False  # the rounding of one step may carry a value across a later one's kink
     overwrites: bool = False
     restrides: bool = False  # it addresses its input's storage, so a layout has a meaning
     random: bool = False
@@ -51,6 +52,8 @@ class Traits:
             self.elementwise &= Kind.STAYS in kinds
             return result
         self.kinds |= kinds | ({Kind.QUANTISES} if makes_codes(func, args, kwargs) else set())
+        compares = Kind.DECIDES in kinds and getattr(args[0], "dtype", None) is torch.float64
+        self.kinked |= bool(self.calls) and (compares or Kind.KINKS in kinds)
         self.calls += kinds.isdisjoint(EXACT)
         self.elements += sum(x.numel() for x in made if isinstance(x, Tensor))
         if Kind.MULTIPLIES in kinds:

@@ -135,6 +135,40 @@ def test_a_fault_that_an_example_does_not_show_is_found(name, monkeypatch):
     assert {*report.forward.failing, *report.backward.failing} == {family}
 
 
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "valid"), (0.25, "wrong")])
+def test_a_rounded_product_may_carry_a_value_across_a_kink(shift, verdict, monkeypatch):
+    chosen = {key: families.at("standard")[key] for key in ("ordinary", "shapes", "flat")}
+    monkeypatch.setattr(families, "at", lambda depth: chosen)
+
+    def kernel(x, weight, bias, out):
+        hidden = x @ weight.T + bias
+        return (hidden * (hidden > shift)) @ out
+
+    def reference(x, weight, bias, out):
+        return torch.nn.functional.linear(x, weight, bias).relu() @ out
+
+    torch.manual_seed(0)
+    report = opmatrix.check(kernel, reference, (R(16, 32), R(48, 32), R(48), R(48, 8)))
+    assert report.backward.verdict == verdict
+
+
+def to_every_tie(y):
+    top = y.detach().amax(-1, keepdim=True)
+    return top[:, 0] + ((y - y.detach()) * (y == top)).sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("largest", "verdict"), [(lambda y: y.amax(-1), "valid"), (to_every_tie, "limited")]
+)
+def test_computed_values_that_tie_may_share_one_gradient(largest, verdict, monkeypatch):
+    chosen = {key: families.at("standard")[key] for key in ("ordinary", "plain_rows")}
+    monkeypatch.setattr(families, "at", lambda depth: chosen)
+    torch.manual_seed(0)
+    given = R(8, 32), R(32)
+    report = opmatrix.check(lambda x, w: largest(x * w), lambda x, w: (x * w).max(-1)[0], given)
+    assert report.backward.verdict == verdict
+
+
 def test_a_report_says_which_sizes_each_named_axis_had():
     report = opmatrix.check(fused(rms_norm), rms_norm, (R(8, 64), R(64)))
     assert report.valid

@@ -15,10 +15,10 @@ from opmatrix_kernels.private import OpOverload
 Rounded = Callable[[Tensor], Tensor]
 
 
-def at_random(dtype: torch.dtype, noise: Noise) -> Rounded:
-    """About one rounding, either way. A representable value has nothing to round."""
+def at_random(dtype: torch.dtype, noise: Noise, times: float = 1) -> Rounded:
+    """About so many roundings, either way. A representable value has nothing to round."""
     format = format_of(dtype)
-    return lambda x: noise.misround(x, format.unit, format.step / 2, dtype)
+    return lambda x: noise.misround(x, times * format.unit, times * format.step / 2, dtype)
 
 
 def to_nearest(dtype: torch.dtype) -> Rounded:

@@ -23,6 +23,8 @@ from opmatrix_kernels.ops.aten import Kind, kinds_of
 from opmatrix_kernels.oracle.float64 import Values
 from opmatrix_kernels.private import OpOverload
 
+_FURTHER = 2.5  # below the strictest margin
+
 
 @allowance("saved-output", narrow=True)
 def saved_output(case: Reruns) -> Iterator[Variant]:
@@ -136,13 +138,20 @@ def scales(func: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
 
 def _shaken(case: Reruns, opens: Opens | None = None, usual: bool = False) -> Values | None:
     """A run with each step rounded at random."""
-    unit = format_of(case.dtype).unit
+    # A policy's margin is of no use at a kink, which a run either crosses or does not. So there the
+    # steps move further, and their effect is scaled back. An integer's cannot be.
+    floating = all(x.is_floating_point() for x in case.expected.outputs)
+    times = _FURTHER if case.traits.kinked and floating else 1
+    unit = times * format_of(case.dtype).unit
     # A gradient is linear in the upstream, so shaking that stands for rounding each of its terms.
     upstream: calls.Upstream = {i: case.noise.shake(x, unit) for i, x in case.upstream.items()}
-    step = case.rounded(at_random(case.dtype, case.noise))
-    return case.run(
+    step = case.rounded(at_random(case.dtype, case.noise, times))
+    values = case.run(
         step, opens=opens, backward_too=not usual, rounds_to=case.dtype, upstream=upstream
     )
+    if times == 1:
+        return values
+    return _combined(lambda x, start: start + (x - start) / times, values, case.expected)
 
 
 def _distance(one: Tensor, other: Tensor) -> Tensor:

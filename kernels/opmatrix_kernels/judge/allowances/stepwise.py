@@ -89,6 +89,10 @@ class Stepwise(Precise):
 
     def _apart(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         assert self._opens
+        if not (kwargs or self._within) and (parts := _without_bias(func, args)):
+            self.opened = True  # a bias is often added to the rounded product
+            product = self._step(parts[0], parts[1], {})
+            return self._step(torch.ops.aten.add.Tensor, (product, parts[2]), {})
         kinds, formula = kinds_of(func), _formulas().get(func)
         if func is torch.ops.aten._softmax_backward_data.default:
             formula = partial(self._softmax_backward, self._term_sizes(args[0]))
@@ -132,6 +136,15 @@ class Stepwise(Precise):
             self._within.pop()
         self.opened |= result is not NotImplemented and not self._within
         return result
+
+
+def _without_bias(func: OpOverload, args: Arguments) -> tuple[OpOverload, Arguments, Tensor] | None:
+    """The call that gives the product alone, and what is then to be added."""
+    if func is torch.ops.aten.addmm.default:
+        return torch.ops.aten.mm.default, args[1:], args[0]
+    if func is torch.ops.aten.convolution.default and args[2] is not None:
+        return func, (*args[:2], None, *args[3:]), args[2].view(-1, *[1] * (args[0].ndim - 2))
+    return None
 
 
 @cache

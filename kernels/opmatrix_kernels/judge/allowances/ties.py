@@ -1,13 +1,15 @@
 """Allowances for the points at which an op has more than one slope, or more than one index."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from opmatrix_kernels.judge.allowances.reruns import Reruns
-from opmatrix_kernels.judge.allowances.table import ROUNDS, Answer, allowance
+from opmatrix_kernels.judge.allowances.table import ROUNDS, Answer, Bound, Variant, allowance
 from opmatrix_kernels.numbers.formats import format_of
 from opmatrix_kernels.ops import calls
 from opmatrix_kernels.ops.aten import Kind
@@ -21,11 +23,17 @@ _SHARED = (
 
 
 @allowance("ties", wait=1)
-def ties(case: Reruns) -> Iterator[Answer]:
+def ties(case: Reruns) -> Iterator[Bound]:
     """At a tie or a kink, any tied index and any true subgradient is right."""
     if case.choices:
         yield Answer(case.run())
     selects = Kind.SELECTS in case.traits.kinds
+    if case.backward and case.traits.calls > 1 and Kind.PICKS in case.traits.kinds:
+        # Computed values tie too, and no nudge of the inputs gives each of them its turn.
+        other = partial(_OtherShares().around, case.op.reference)
+        yield Answer(case.run(fn=other))
+        rounded = None if case.op.rounds_once else case.run(case.rounded(), fn=other)
+        yield Variant(rounded and Values([], rounded.gradients))
     floor = _NUDGE * format_of(case.dtype).step
     sides: list[Values] = []
     for number in range(ROUNDS // 4 if case.backward or selects else 0):
@@ -56,6 +64,23 @@ def hinge(case: Reruns) -> Iterator[Answer]:
             room = _SHARED * (high - low)
             nearest.append(got.to(low).clamp(low - room, high + room))
         yield Answer(Values([], nearest))
+
+
+class _OtherShares(TorchFunctionMode):
+    """`max` gives the gradient to one tied element, and `amax` shares it. This exchanges them."""
+
+    def around(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return fn(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        axis = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
+        if type(axis) is not int or name not in ("max", "min", "amax", "amin"):
+            return result
+        if isinstance(result, Tensor):
+            return getattr(args[0], name[1:])(axis).values.view_as(result)
+        return type(result)((getattr(args[0], f"a{name}")(axis).view_as(result[0]), result[1]))
 
 
 def _both_sides(case: Reruns, unit: float, floor: float, toward_got: bool = False) -> list[Values]:
