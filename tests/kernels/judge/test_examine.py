@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from opmatrix_core.families import DESCRIPTIONS
 from opmatrix_core.outcomes import Case
+from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Casualty, Task
 from opmatrix_kernels import examine
 from opmatrix_kernels.cases import families
@@ -16,7 +17,7 @@ from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import opinfo
 from opmatrix_kernels.oracle import float64
-from tests.kernels.judge.judging import TARGET, judgements, op_of, op_on
+from tests.kernels.judge.judging import TARGET, judgements, op_of, op_on, results
 from tests.kernels.judge.planted import double, vector, with_backward
 
 
@@ -158,3 +159,20 @@ def test_a_product_may_flush_its_subnormal_terms():
 
     assert quickly(flushing, torch.mm, inputs, "fp32") == "valid"
     assert quickly(lambda a, b: 4 * flushing(a, b), torch.mm, inputs, "fp32") == "wrong"
+
+
+def test_backward_may_start_from_a_rounded_complex_result():
+    def turned(angle):
+        return torch.view_as_real(torch.polar(torch.ones_like(angle), angle))
+
+    def forward(angle):
+        return turned(angle.float()).to(angle.dtype)
+
+    def backward(grad, angle):
+        cos, sin = forward(angle).float().unbind(-1)
+        return (grad[:, 1] * cos - grad[:, 0] * sin).to(angle.dtype)
+
+    op = op_on(with_backward(forward, backward), turned, lambda: (torch.randn(500),))
+    found = results(op, dtype="fp16", depth="quick")["backward"].outcomes
+    assert judge(found).verdict == "valid"
+    assert "saved-output" in [one.allowance for one in found[0].allowed]

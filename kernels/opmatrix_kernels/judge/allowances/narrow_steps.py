@@ -70,6 +70,7 @@ class NarrowSteps:
             )
             for labelled, holds in labels:
                 (labelled.add if holds else labelled.discard)(_storage(made))
+            made = torch.view_as_real(made) if made.is_complex() and not made.is_conj() else made
             rounds = made.dtype is torch.float64 and kinds.isdisjoint(UNROUNDED)
             if rounds and not (constant or spared or 0 in made.stride()):
                 made.copy_(self._rounded(self._shifted(made, data[1]) if centres else made))
