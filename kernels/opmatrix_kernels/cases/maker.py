@@ -57,8 +57,12 @@ class CaseMaker:
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.device, self.op.names)
         self.watch = self.ledger.watching(self.watch)
-        templates = partial(self.samples_at, _TEMPLATES)
-        self._trials = Trials(self.op, self.device, templates, self.seed, self.watch, self.lethal)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        """It must not refer back to the maker: a cycle would keep a scanned model's tensors."""
+        samples = [] if self.device == "cpu" else self.samples_at(_TEMPLATES)
+        return Trials(self.op, self.device, samples, self.seed, self.watch, self.lethal)
 
     @property
     def own(self) -> bool:

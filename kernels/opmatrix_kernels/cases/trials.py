@@ -23,7 +23,7 @@ class Trials:
 
     op: Op
     own_device: str
-    samples: Callable[[], list[Sample]]
+    samples: list[Sample]
     seed: int
     watch: Watch
     lethal: set[Case]
@@ -32,7 +32,7 @@ class Trials:
     def device(self) -> str:
         """The CPU, if the reference runs there at all."""
         on_cpu = self.own_device == "cpu" or any(
-            self._observed(x, "cpu") for x in self.samples()[:_ASKED]
+            self._observed(x, "cpu") for x in self.samples[:_ASKED]
         )
         return "cpu" if on_cpu else self.own_device
 
