@@ -62,6 +62,7 @@ def test_compose_commands_make_a_working_fleet(postgres, postgres_url, processes
 
     def succeeds(name, command):
         done = subprocess.run(command, env=os.environ | environment(name), capture_output=True)
+        print(done.stderr.decode())
         return done.returncode == 0
 
     def healthy(name):

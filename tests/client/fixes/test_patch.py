@@ -47,7 +47,7 @@ def results(tables, states):
     return [
         cell(state, target, op, dtype, way, claim(tables[target][op], device, stored, way))
         for (op, dtype, way, target), state in states.items()
-        for device, stored in [(findings.device_of(target), getattr(torch, FORMATS[dtype].torch))]
+        for device, stored in [(target.device, getattr(torch, FORMATS[dtype].torch))]
     ]
 
 
