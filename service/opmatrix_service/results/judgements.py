@@ -1,5 +1,6 @@
 """Keeping the current cells true to this release's judge and rules, after an upgrade."""
 
+import inspect
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,17 @@ from pathlib import Path
 
 from sqlalchemy import Connection, func, select, update
 
-from opmatrix_core import current, harm, judges, lineage, matrix, policy, reasons, same_case
+from opmatrix_core import (
+    current,
+    harm,
+    judges,
+    lineage,
+    matrix,
+    phrases,
+    policy,
+    reasons,
+    same_case,
+)
 from opmatrix_core.cells import Cell
 from opmatrix_core.lazy_cells import few_at_a_time
 from opmatrix_core.nouns import digest
@@ -68,6 +79,6 @@ def _back_from_the_future(db: Connection) -> set[current.Key]:
 
 @cache
 def _rules() -> str:
-    modules = (current, harm, lineage, matrix, policy, reasons, same_case)
-    sources = (Path(str(module.__file__)).read_text(encoding="utf-8") for module in modules)
+    rules = (Cell, current, harm, lineage, matrix, phrases, policy, reasons, same_case)
+    sources = (Path(inspect.getfile(one)).read_text(encoding="utf-8") for one in rules)
     return digest("".join((judges.installed(), *sources)))
