@@ -27,10 +27,9 @@ def scripts(arch: str, op: list[str], dtype: list[str], worst: bool) -> Iterator
             installed = target.backend != "torch" or target.backend_version == torch.__version__
             wanted = cell.op in (op or [cell.op]) and cell.dtype in (dtype or [cell.dtype])
             if target.arch == arch and cell.has_scripts and installed and wanted:
-                outcomes = {outcome.family: outcome for outcome in cell.outcomes}
-                for family in cell.judge().failing[: 1 if worst else None]:
-                    name = f"{cell.op} {cell.dtype} {cell.direction} {cell.witness_id(family)}"
-                    yield name, repro.of(cell, outcomes[family])
+                for outcome in cell.outcomes_of(cell.judge().failing[: 1 if worst else None]):
+                    id = cell.witness_id(outcome.family)
+                    yield f"{cell.op} {cell.dtype} {cell.direction} {id}", repro.of(cell, outcome)
 
 
 def run(script: str) -> tuple[str, str]:

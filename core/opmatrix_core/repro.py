@@ -49,7 +49,7 @@ def of(cell: Cell, outcome: Outcome) -> str:
             f"This result of {cell.op} has no script, because its evidence is"
             f' "{cell.target.evidence}". Get one that ran natively, with `opmatrix run`.'
         )
-    if not (outcome.crashed or outcome.refused or DEFAULT.fails(outcome)):
+    if not (outcome.refused or DEFAULT.is_fault(outcome)):
         raise OpmatrixError(
             f"{cell.op} passes on {outcome.family} inputs under the default policy, so there is"
             " no fault for a script to show."

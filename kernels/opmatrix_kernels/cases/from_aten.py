@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opmatrix_core.opinfo_names import NAMES
-from opmatrix_kernels.op import Sample
+from opmatrix_kernels.op import Sample, is_index
 from opmatrix_kernels.ops.aten import Kind, kinds_of, name_of
 from opmatrix_kernels.private import OpOverload, schema_of
 
@@ -129,7 +129,7 @@ def _extreme(op: str, given: Named) -> Offered:
 
 def _by_position(indices: list[Any]) -> bool:
     """How many elements a mask selects is a matter of its values."""
-    return all(x is None or x.dtype in (torch.int32, torch.int64) for x in indices)
+    return all(x is None or is_index(x) for x in indices)
 
 
 def _index(given: Named) -> Offered | None:

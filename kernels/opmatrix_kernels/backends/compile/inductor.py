@@ -11,6 +11,7 @@ import torch
 
 from opmatrix_core.nouns import Depth
 from opmatrix_core.outcomes import ORDINARY, Case, Result
+from opmatrix_core.phrases import counted
 from opmatrix_core.tasks import Stage, Task, Watch
 from opmatrix_kernels import private
 from opmatrix_kernels.devices.errors import first_line
@@ -94,7 +95,7 @@ class Compiled:
     def summary(self) -> str:
         count = self._compiles.total()
         return (
-            f"Compiled {count} time{'s' * (count != 1)}, for at most {SAMPLES[self._depth]} of the"
+            f"Compiled {counted(count, 'time')}, for at most {SAMPLES[self._depth]} of the"
             f" op's samples. Cases left out to save compiles: {len(self._left_out)}."
         )
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from opmatrix_core.formats import Format
+from opmatrix_core.phrases import first_few
 
 WIDE = {"f32", "f64"}
 # These carry a type, but compute nothing.
@@ -32,15 +33,13 @@ def route(opcodes: Iterable[str], format: Format) -> str:
     wide = [code for code, parts in work.items() if parts & WIDE and code not in narrow]
     # Codes have no arithmetic, so any instruction for them is the conversion itself.
     if native := tensor_core or (narrow if format.quantised else []):
-        return f"Native: {_some(native)}."
+        return f"Native: {first_few(native, 3)}."
     loop = " in a compare-and-swap loop" if any("cas" in parts for parts in work.values()) else ""
     if wide:
-        rest = f"{dtype} instructions: {_some(narrow)}" if narrow else f"no {dtype} instruction"
-        return f"Emulated through float{loop}: {_some(wide)}; {rest}."
+        rest = (
+            f"{dtype} instructions: {first_few(narrow, 3)}" if narrow else f"no {dtype} instruction"
+        )
+        return f"Emulated through float{loop}: {first_few(wide, 3)}; {rest}."
     if narrow:
-        return f"{'Emulated' if loop else 'Native'}{loop}: {_some(narrow)}."
+        return f"{'Emulated' if loop else 'Native'}{loop}: {first_few(narrow, 3)}."
     return INTEGER
-
-
-def _some(codes: list[str]) -> str:
-    return ", ".join(codes[:3]) + (f" and {len(codes) - 3} more" if len(codes) > 3 else "")
