@@ -39,6 +39,18 @@ def ship(tmp_path):
     return write
 
 
+@pytest.fixture
+def only_families(monkeypatch):
+    """`only_families(*names)` leaves the ordinary family and these, which that depth must have."""
+    from opmatrix_kernels.cases import families
+
+    def keep(*names, depth="standard"):
+        chosen = {name: families.at(depth)[name] for name in ("ordinary", *names)}
+        monkeypatch.setattr(families, "at", lambda depth: chosen)
+
+    return keep
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as server:

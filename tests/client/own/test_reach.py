@@ -7,7 +7,6 @@ import torch
 
 import opmatrix
 from opmatrix_core.errors import OpmatrixError
-from opmatrix_kernels.cases import families
 from tests.kernels.judge.planted import fused, rms_norm, with_backward
 
 R = torch.randn
@@ -127,18 +126,16 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_a_fault_that_an_example_does_not_show_is_found(name, monkeypatch):
+def test_a_fault_that_an_example_does_not_show_is_found(name, only_families):
     fn, reference, inputs, family = FAULTY[name]
-    chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+    only_families(family)
     report = opmatrix.check(fn, reference, inputs)
     assert {*report.forward.failing, *report.backward.failing} == {family}
 
 
 @pytest.mark.parametrize(("shift", "verdict"), [(0, "valid"), (0.25, "wrong")])
-def test_a_rounded_product_may_carry_a_value_across_a_kink(shift, verdict, monkeypatch):
-    chosen = {key: families.at("standard")[key] for key in ("ordinary", "shapes", "flat")}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+def test_a_rounded_product_may_carry_a_value_across_a_kink(shift, verdict, only_families):
+    only_families("shapes", "flat")
 
     def kernel(x, weight, bias, out):
         hidden = x @ weight.T + bias
@@ -160,9 +157,8 @@ def to_every_tie(y):
 @pytest.mark.parametrize(
     ("largest", "verdict"), [(lambda y: y.amax(-1), "valid"), (to_every_tie, "limited")]
 )
-def test_computed_values_that_tie_may_share_one_gradient(largest, verdict, monkeypatch):
-    chosen = {key: families.at("standard")[key] for key in ("ordinary", "plain_rows")}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+def test_computed_values_that_tie_may_share_one_gradient(largest, verdict, only_families):
+    only_families("plain_rows")
     torch.manual_seed(0)
     given = R(8, 32), R(32)
     report = opmatrix.check(lambda x, w: largest(x * w), lambda x, w: (x * w).max(-1)[0], given)

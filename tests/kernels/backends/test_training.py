@@ -14,7 +14,6 @@ from opmatrix_core.opinfo_names import NAMES, OPINFO
 from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Task
 from opmatrix_kernels.backends import torch as eager
-from opmatrix_kernels.cases import families
 from opmatrix_kernels.devices import tf32
 from opmatrix_kernels.ops import calls, definitions, opinfo
 from opmatrix_kernels.ops.training import attention, dropout, scaled
@@ -36,15 +35,6 @@ def run(op, dtype="bf16", device="cpu", depth="quick"):
 
 def verdicts(*given, **options):
     return [judge(result.outcomes).verdict for result in run(*given, **options)]
-
-
-@pytest.fixture
-def only(monkeypatch):
-    def keep(*names):
-        chosen = {name: families.at("standard")[name] for name in ("ordinary", *names)}
-        monkeypatch.setattr(families, "at", lambda depth: chosen)
-
-    return keep
 
 
 def test_every_op_is_known_before_a_worker_has_offered_it():
@@ -101,8 +91,8 @@ def test_an_optimizers_closed_form_is_what_its_steps_add_up_to(name):
     torch.testing.assert_close(calls.forward(op.reference, sample), calls.forward(op.fn, sample))
 
 
-def test_a_weight_that_stalls_in_bf16_is_found_and_float32_mends_it(only):
-    only("many_steps")
+def test_a_weight_that_stalls_in_bf16_is_found_and_float32_mends_it(only_families):
+    only_families("many_steps")
     forward, _ = run("optim.adamw.fused", depth="standard")
     stalled = outcome(forward, "many_steps")
     assert judge(forward.outcomes).failing == ["many_steps"]
@@ -154,8 +144,8 @@ def faulty_product(a, weight, scale_a, scale_b, use_fast_accum=False, scale_resu
     return opinfo.op("torch._scaled_mm").fn(a, weight, scale_a * (1 - lost), scale_b, **options)
 
 
-def test_an_answer_names_each_option_that_is_at_fault(only):
-    only("long", "options")
+def test_an_answer_names_each_option_that_is_at_fault(only_families):
+    only_families("long", "options")
     op = replace(opinfo.op("torch._scaled_mm"), fn=faulty_product)
     forward = results(op, dtype="fp8_e4m3")["forward"]
     found = judge(forward.outcomes)

@@ -131,9 +131,8 @@ def test_a_margin_may_be_rounded_before_it_is_cut_off():
 
 
 @pytest.mark.parametrize(("name", "family"), [("diff", "shapes"), ("nextafter", "out_of_range")])
-def test_a_result_past_the_largest_number_is_no_fault(name, family, monkeypatch):
-    chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+def test_a_result_past_the_largest_number_is_no_fault(name, family, only_families):
+    only_families(family)
     assert judgements(opinfo.op(name), dtype="fp16")["forward"].verdict == "valid"
 
 

@@ -5,7 +5,6 @@ import torch
 from torch.nn import functional as F
 
 from opmatrix_core.policy import judge
-from opmatrix_kernels.cases import families
 from opmatrix_kernels.ops import opinfo
 from tests.kernels.judge.judging import op_on, results
 
@@ -124,9 +123,8 @@ def test_attention_may_take_its_weights_from_a_rounded_log_sum():
         ("linear_cross_entropy.chunked", "frozen"),
     ],
 )
-def test_pytorchs_sound_float32_kernels_are_valid(name, family, monkeypatch):
-    chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+def test_pytorchs_sound_float32_kernels_are_valid(name, family, only_families):
+    only_families(family)
     name = f"nn.functional.{name}"
     if name not in opinfo.infos():
         pytest.skip("this release of PyTorch has no such op")

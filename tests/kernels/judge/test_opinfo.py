@@ -10,7 +10,6 @@ import torch
 from opmatrix_core import repro
 from opmatrix_core.outcomes import Case
 from opmatrix_core.policy import DEFAULT, POLICIES, judge
-from opmatrix_kernels.cases import families
 from opmatrix_kernels.ops import opinfo
 from tests.kernels.judge.judging import DEVICES, TARGET, judgements, needs_gpu, outcome, results
 
@@ -42,11 +41,10 @@ ON_A_GPU = [
     ],
 )
 def test_a_known_fault_is_found_and_its_script_shows_it(
-    device, name, direction, family, tmp_path, monkeypatch
+    device, name, direction, family, tmp_path, only_families
 ):
     # Other families crash some of these kernels, which only a runner survives.
-    chosen = {key: families.at("standard")[key] for key in ("ordinary", family)}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+    only_families(family)
     result = results(opinfo.op(name), device)[direction]
     assert family in judge(result.outcomes).failing
     witness = outcome(result, family).witness
@@ -124,9 +122,8 @@ def test_a_gpu_covers_every_pair(device):
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
-def test_a_fault_on_one_pair_is_found_where_the_oracle_is_fused(device, monkeypatch):
-    chosen = {key: families.at("exhaustive")[key] for key in ("ordinary", "every_pair")}
-    monkeypatch.setattr(families, "at", lambda depth: chosen)
+def test_a_fault_on_one_pair_is_found_where_the_oracle_is_fused(device, only_families):
+    only_families("every_pair", depth="exhaustive")
     op = replace(opinfo.op("mul"), fn=lambda a, b: a * b + ((a == 96) & (b == -0.15625)))
     witness = outcome(results(op, device, depth="exhaustive")["forward"], "every_pair").witness
     assert (witness.got, witness.expected) == (-14, -15)
