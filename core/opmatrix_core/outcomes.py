@@ -12,6 +12,8 @@ from opmatrix_core.programs import Program
 ORDINARY = "ordinary"
 # Stands for a family while a reproducer is being recorded. A crash there costs no verdict.
 RECORDING = "recording"
+# Stands for one while a card works on many cases at once. After a crash there, they go one by one.
+AHEAD = "ahead"
 MOST_FAILING = 6  # cases of one family that later runs try again
 
 

@@ -21,7 +21,7 @@ from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.cases.search import exploring
 from opmatrix_kernels.devices import tf32
 from opmatrix_kernels.diagnose import reproducers, witnesses
-from opmatrix_kernels.judge import borderline, one_case, tally
+from opmatrix_kernels.judge import ahead, borderline, one_case, tally
 from opmatrix_kernels.judge.execution import Execution
 from opmatrix_kernels.judge.measurement import Measurement, Status
 from opmatrix_kernels.judge.tally import MeasuredCase, Tally
@@ -89,9 +89,14 @@ class _Examination:
             self.maker.family = name
             current = {direction: Tally(name) for direction in wanted}
             self.maker.watch(Case(family="growth", variant=name, seed=self.maker.seed), "oracle")
-            for plan in family.plans(self.maker):
-                if not only or only.variant == plan.variant:
-                    self._try(plan, only or plan.case(name, self.maker.seed), current)
+            plans = family.plans(self.maker)
+            if name == ORDINARY and ahead.suits(self.maker):
+                for plan, case, launched in ahead.launched(self.maker, plans, "backward" in wanted):
+                    self._try(plan, case, current, launched)
+            else:
+                for plan in plans:
+                    if not only or only.variant == plan.variant:
+                        self._try(plan, only or plan.case(name, self.maker.seed), current)
             for direction, one in current.items():
                 self.tallies[direction].append(one)
             if name == ORDINARY:  # stress says nothing where ordinary inputs cannot be judged
@@ -119,7 +124,13 @@ class _Examination:
                 return
             self._try(plan, plan.case(ORDINARY, seed), doubted)
 
-    def _try(self, plan: CasePlan, case: Case, tallies: dict[Direction, Tally]) -> None:
+    def _try(
+        self,
+        plan: CasePlan,
+        case: Case,
+        tallies: dict[Direction, Tally],
+        launched: one_case.Launched | None = None,
+    ) -> None:
         settled = dict.fromkeys(DIRECTIONS, math.inf)
         settled |= {d: self._floor(d, one, plan) for d, one in tallies.items()}
         # Every ordinary case runs, though one that is plainly off is then not looked into.
@@ -129,10 +140,13 @@ class _Examination:
         execution = None
         if open_ and "forward" not in found:
             backward = "backward" in open_ and not found
-            with self.maker.ledger.measuring(case):
-                run = one_case.run(
-                    self.maker, plan, case, backward, None, bool(self.task.only), settled
-                )
+            if launched:
+                run = launched.measured(settled)
+            else:
+                with self.maker.ledger.measuring(case):
+                    run = one_case.run(
+                        self.maker, plan, case, backward, None, bool(self.task.only), settled
+                    )
             found, execution = run.found | found, run.execution
         if execution:
             self._check_oracle(execution, case, found)
@@ -185,7 +199,7 @@ class _Examination:
             for direction in DIRECTIONS
             if self.losses[case.family, direction] >= _ENOUGH
         }
-        for casualty in self.task.casualties:
+        for casualty in reversed(self.task.casualties):  # the first says most about its stage
             if casualty.case == case:
                 loss = self._loss(casualty)
                 # One sure crash says all that a stress family can, and each costs two runners.

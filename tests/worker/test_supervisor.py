@@ -117,6 +117,11 @@ def test_backend_that_ignores_casualties_is_given_up_on_and_keeps_its_crash(supe
     assert verdicts(supervise(), "stubborn") == ["inconclusive", "crashed"]
 
 
+def test_case_that_is_lethal_without_its_backward_pass_too_costs_no_other_case(supervise):
+    (forward,), (backward,) = run(supervise(), "twice_lethal")
+    assert (forward.judged, forward.crashed, backward.judged, backward.crashed) == (2, 0, 2, 1)
+
+
 def test_slow_task_that_makes_progress_is_no_hang(supervise, script):
     polls = iter(range(10**6))
 

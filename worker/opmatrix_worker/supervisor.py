@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from opmatrix_core.nouns import DIRECTIONS, Direction
-from opmatrix_core.outcomes import ORDINARY, RECORDING, Case, Outcome, Result
+from opmatrix_core.outcomes import AHEAD, ORDINARY, RECORDING, Case, Outcome, Result
 from opmatrix_core.tasks import Casualty, Task
 from opmatrix_worker.messages import Launch, Ready, Reply, Role
 from opmatrix_worker.process import RunnerDied, RunnerProcess, Unwanted
@@ -114,15 +114,18 @@ class Supervisor:
             name = self._launch.device.name
             log.warning("A runner on %s died in %s (%s): %s", name, task.op, case, death)
             blamed = None if death.killed else case
-            # No verdict rests on a recording, so it is not worth running the task again to be sure.
-            sure = blamed and blamed.family == RECORDING
+            known = [casualty.stage for casualty in task.casualties if casualty.case == case]
+            # No verdict rests on these, so it is not worth running the task again to be sure. A
+            # forward pass may be too slow on its own, once its backward pass is left out.
+            sure = (blamed and blamed.family in (RECORDING, AHEAD)) or known == ["backward"]
             again = self._alone(task, blamed, unwanted) if blamed and not sure else None
             if not (sure or again) and case not in pardoned and len(pardoned) < MOST_CASUALTIES:
                 pardoned[case] = death
                 continue
             pardoned.pop(case, None)
-            known = [casualty.case for casualty in task.casualties]
-            if case is None or case in known or len(known) >= MOST_CASUALTIES:
+            if known == ["backward"]:
+                known, stage = [], "forward"
+            if case is None or known or len(task.casualties) >= MOST_CASUALTIES:
                 return _complete(task, Reply(), f"its runner kept dying: {_cause(death)}")
             if again and again.place:
                 stage = again.place[1]

@@ -52,6 +52,7 @@ class Ledger:
         self._unread = 0
         self._judged: dict[Direction, _Judged] = defaultdict(_Judged)
         self._measuring: Case | None = None
+        self._alias: Case | None = None
         self._refusing: set[str] = set()  # families
 
     @property
@@ -62,15 +63,18 @@ class Ledger:
         """The stages of a case tell the kernels under test from the oracle's."""
 
         def marking(case: Case, stage: Stage) -> None:
-            watch(case, stage)
             if case is self._measuring:
+                watch(self._alias or case, stage)
                 self.mark(None if stage == "oracle" else (case, stage))
+            else:
+                watch(case, stage)
 
-        return marking if self._launches else watch
+        return marking
 
     @contextmanager
-    def measuring(self, case: Case) -> Iterator[None]:
-        self._measuring = case
+    def measuring(self, case: Case, alias: Case | None = None) -> Iterator[None]:
+        """The watch is told of `alias` in place of the case."""
+        self._measuring, self._alias = case, alias
         yield
         self._measuring = None
         self.mark(None)

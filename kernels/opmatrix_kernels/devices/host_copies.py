@@ -48,7 +48,7 @@ def fetch(tensors: Iterable[Tensor], largest: int) -> None:
     by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for x in tensors:
         plain = x.is_cuda and x.layout == torch.strided and not (x.is_conj() or x.is_neg())
-        if plain and x.untyped_storage().nbytes() <= largest * x.itemsize:
+        if plain and x not in _COPIES and x.untyped_storage().nbytes() <= largest * x.itemsize:
             by_dtype[x.dtype].append(x)
     for group in by_dtype.values():
         storages = list(map(storage_of, group))

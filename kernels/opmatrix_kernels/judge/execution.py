@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opmatrix_core.nouns import Direction
+from opmatrix_core.nouns import DIRECTIONS, Direction
 from opmatrix_core.tasks import Stage
 from opmatrix_kernels.cases.draws import Drawer
 from opmatrix_kernels.cases.plan import CasePlan, Setting
@@ -28,10 +28,11 @@ from opmatrix_kernels.oracle.case_oracle import CaseOracle
 Found = dict[Direction, Measurement]
 _USUAL = (2.0**-20, 2.0**14)  # for the largest element of a model's tensor
 _VANISHING = 2.0**-100
+ON_HOST = 1 << 16  # elements that the CPU compares sooner than a card can be waited for
 
 
 class Execution:
-    """One case. Call `measure` once; the other methods then look further into that run."""
+    """One case. Call `launch` and then `measure`. The other methods look further into that run."""
 
     def __init__(
         self,
@@ -49,34 +50,51 @@ class Execution:
         self._drawer, self._announce = drawer, announce
         self._oracle = CaseOracle(op, sample, plan.heavy or plan.on_card, guarded)
         self._got = float64.Values([])
+        self._expected_gradients: list[Tensor] = []
+        self._found: Found = {}  # without comparing anything
         self._compared: list[Compared] = []
         self._with_gradient = False
 
-    def objection(self) -> Found:
-        """What the oracle has against the inputs. Those that we made up must not blame the op."""
+    def objects(self) -> bool:
+        """Whether the oracle rejects the inputs. Those that we made up must not blame the op."""
         if not (reference := self._oracle.reference):
-            return _both(Status.INVALID, self._oracle.excuse)
-        undefined = self.plan.defined and any(x.isnan().any() for x in reference.outputs)
-        return _both(Status.INVALID, "the reference gives NaN") if undefined else {}
+            self._found = _both(Status.INVALID, self._oracle.excuse)
+        elif self.plan.defined and any(x.isnan().any() for x in reference.outputs):
+            self._found = _both(Status.INVALID, "the reference gives NaN")
+        return bool(self._found)
 
-    def measure(self, backward: bool, settled: tensors.Settled | None = None) -> Found:
+    def launch(self, backward: bool) -> None:
+        """Call the op and its oracle. Nothing here waits for a card, unless the op itself does."""
         self._announce("forward")
         self._with_gradient = backward
         inputs, ran = calls.fresh(self.sample, grad=backward), Recoverable()
         with ran, self.plan.setting():
             outputs = calls.forward(self.op.fn, inputs)
         if ran.error:
-            return self._stopped_forward(ran, backward)
+            self._found = self._stopped_forward(ran, backward)
+            return
         self._announce("oracle")
-        found = self._incomparable(outputs)
+        self._found = found = self._incomparable(outputs)
         self._got = float64.Values([output.detach() for output in outputs])
-        expected: list[Tensor] = []
-        if backward and (stop := self._backward(inputs, outputs, None if found else expected)):
+        expected = None if found else self._expected_gradients
+        if backward and (stop := self._backward(inputs, outputs, expected)):
             found["backward"] = stop
+
+    @property
+    def for_host(self) -> list[Tensor]:
+        """The results of a small case on a card, which are compared where their oracle is."""
+        results = [*self._got.outputs, *self._got.gradients]
+        hosted = results and "forward" not in self._found and self._reference.device
+        return results if hosted and sum(map(torch.numel, results)) <= ON_HOST else []
+
+    def measure(self, settled: tensors.Settled | None = None) -> Found:
+        found = self._found
         if "forward" not in found:
             self._announce("oracle")
-            found |= self._judged(expected, settled or {})
-            empty = not all(map(torch.numel, inputs.tensors)) or not any(map(torch.numel, outputs))
+            host_copies.fetch(self.for_host, ON_HOST)
+            found = found | self._judged(settled or {})
+            empty = not all(map(torch.numel, self.sample.tensors))
+            empty |= not any(map(torch.numel, self._got.outputs))
             for measurement in found.values():
                 measurement.empty, measurement.exact = empty, self._reference.traits.exact
         return found
@@ -102,11 +120,14 @@ class Execution:
             return found | {"forward": Measurement(Status.JUDGED, mismatch=mismatch, harm=1)}
         return {}
 
-    def _judged(self, gradients: list[Tensor], settled: tensors.Settled) -> Found:
+    def _judged(self, settled: tensors.Settled) -> Found:
         precision, reference = Precision(self.dtype, self.op.compute), self._reference
-        expected = float64.Values([x.detach() for x in reference.outputs], gradients)
+        expected = float64.Values([x.detach() for x in reference.outputs], self._expected_gradients)
+        got = self._got
+        if self.for_host:
+            got = float64.Values(*(list(map(host_copies.nearest, got.of(d))) for d in DIRECTIONS))
         case = Reruns(
-            self.op, precision, self._oracle.sample, self.upstream, reference, self._got, expected
+            self.op, precision, self._oracle.sample, self.upstream, reference, got, expected
         )
         defined = self._defined()
         # Where a family has made up the wide inputs, nobody has promised a wide result.
@@ -133,9 +154,13 @@ class Execution:
         return None
 
     @property
+    def size(self) -> int:
+        return self.sample.size + sum(map(torch.numel, self._got.outputs))
+
+    @property
     def light(self) -> bool:
         """Small enough to keep until the op is done."""
-        return self.sample.size + sum(map(torch.numel, self._got.outputs)) <= 1 << 23
+        return self.size <= 1 << 23
 
     def repeats(self) -> dict[Direction, bool]:
         """Whether a second run gives the same bits."""
@@ -185,7 +210,8 @@ class Execution:
                 self.op, self.plan, detached, self._drawer, self.dtype, self._announce
             )
             after = stop if self._oracle.reference else Measurement(Status.NO_GRADIENT)
-            return plain.measure(backward=False) | {"backward": after}
+            plain.launch(backward=False)
+            return plain.measure() | {"backward": after}
         self._announce("oracle")
         # What float64 refuses too is the sample's fault, unless the op refuses every sample.
         missing = isinstance(ran.error, NotImplementedError)

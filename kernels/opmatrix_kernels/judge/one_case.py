@@ -18,7 +18,7 @@ from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.devices.cuda import builds
 from opmatrix_kernels.devices.errors import Recoverable, first_line
 from opmatrix_kernels.judge import pairs
-from opmatrix_kernels.judge.execution import Execution
+from opmatrix_kernels.judge.execution import Execution, Found
 from opmatrix_kernels.judge.measurement import Measurement, Status
 from opmatrix_kernels.judge.tensors import Settled
 from opmatrix_kernels.op import Op
@@ -35,6 +35,64 @@ def drawer_for(maker: CaseMaker, case: Case) -> Drawer:
     return Drawer(f"{case.family} {case.variant} {case.seed}", maker.device)
 
 
+class Launched:
+    """A case whose kernels have been called. On a card they may still be running."""
+
+    def __init__(
+        self,
+        maker: CaseMaker,
+        plan: CasePlan,
+        case: Case,
+        backward: bool = True,
+        op: Op | None = None,
+        careful: bool = False,
+    ) -> None:
+        """`careful` waits for the GPU after each stage, so that a fault is pinned on that one."""
+
+        def announce(stage: Stage) -> None:
+            if careful and maker.device == "cuda":
+                torch.cuda.synchronize()
+            maker.watch(case, stage)
+
+        self.execution: Execution | None = None
+        self._directions = DIRECTIONS if backward and plan.backward else DIRECTIONS[:1]
+        self._limits, self._attempt = limits.Limits(maker.dtype), Recoverable()
+        self._found: Found | None = None  # where there is nothing left to measure
+        if plan.excuse:
+            self._found = {"forward": Measurement(Status.UNJUDGED, plan.excuse)}
+            return
+        stressed, drawer, sample = case.family != ORDINARY, drawer_for(maker, case), None
+        with self._attempt, limits.of(self._limits):
+            announce("oracle")
+            sample = plan.make(drawer, case.size or 0)
+            if passed := pairs.cleared(op or maker.op, sample, plan.formula, announce):
+                self._found = {"forward": replace(passed, inputs=_outline(sample.arguments))}
+                return
+            guarded = stressed and maker.guarded and not plan.trusted
+            self.execution = Execution(
+                op or plan.op or maker.op, plan, sample, drawer, maker.dtype, announce, guarded
+            )
+            if not (stressed and self.execution.objects()):
+                self.execution.launch("backward" in self._directions)
+        if sample is None and not self._attempt.out_of_memory:  # a recipe may not make this size
+            self._found = {}
+
+    def measured(self, settled: Settled | None = None) -> Run:
+        if self._found is not None:
+            return Run(self._found)
+        if (execution := self.execution) and not self._attempt.error:
+            with self._attempt, limits.of(self._limits):
+                found, inputs = execution.measure(settled), _outline(execution.sample.arguments)
+                for measurement in found.values():
+                    measurement.inputs = inputs
+                if execution.plan.optional:
+                    found = {d: m for d, m in found.items() if m.status is not Status.REFUSED}
+                return Run({d: m for d, m in found.items() if d in self._directions}, execution)
+        assert self._attempt.error
+        reason = "out of memory" if self._attempt.out_of_memory else first_line(self._attempt.error)
+        return Run({d: Measurement(Status.UNJUDGED, reason) for d in self._directions})
+
+
 def run(
     maker: CaseMaker,
     plan: CasePlan,
@@ -44,41 +102,8 @@ def run(
     careful: bool = False,
     settled: Settled | None = None,
 ) -> Run:
-    """`careful` waits for the GPU after each stage, so that a fault is pinned on the right one."""
-
-    def announce(stage: Stage) -> None:
-        if careful and maker.device == "cuda":
-            torch.cuda.synchronize()
-        maker.watch(case, stage)
-
-    stressed = case.family != ORDINARY
-    backward &= plan.backward
-    if plan.excuse:
-        return Run({"forward": Measurement(Status.UNJUDGED, plan.excuse)})
-    drawer = drawer_for(maker, case)
-    attempt, sample = Recoverable(), None
-    with attempt, limits.of(maker.dtype), _whole_card(maker, case) if plan.heavy else nullcontext():
-        announce("oracle")
-        sample = plan.make(drawer, case.size or 0)
-        inputs = _outline(sample.arguments)
-        if passed := pairs.cleared(op or maker.op, sample, plan.formula, announce):
-            return Run({"forward": replace(passed, inputs=inputs)})
-        guarded = stressed and maker.guarded and not plan.trusted
-        execution = Execution(
-            op or plan.op or maker.op, plan, sample, drawer, maker.dtype, announce, guarded
-        )
-        found = (stressed and execution.objection()) or execution.measure(backward, settled)
-        for measurement in found.values():
-            measurement.inputs = inputs
-        if plan.optional:
-            found = {d: m for d, m in found.items() if m.status is not Status.REFUSED}
-        return Run({d: m for d, m in found.items() if backward or d == "forward"}, execution)
-    assert attempt.error
-    if sample is None and not attempt.out_of_memory:  # a recipe that does not make this size
-        return Run({})
-    reason = "out of memory" if attempt.out_of_memory else first_line(attempt.error)
-    failure = Measurement(Status.UNJUDGED, reason)
-    return Run({d: replace(failure) for d in DIRECTIONS if backward or d == "forward"})
+    with _whole_card(maker, case) if plan.heavy else nullcontext():
+        return Launched(maker, plan, case, backward, op, careful).measured(settled)
 
 
 def only(

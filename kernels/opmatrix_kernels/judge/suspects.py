@@ -63,6 +63,7 @@ class Suspects:
         self.got, self.expected = vector(got[self.at]), vector(expected[self.at])
         self._centre, self._spread = self.expected.copy(), np.zeros_like(self.got)
         self._spreads: dict[str, Vector] = {}  # by allowance
+        self._shares: dict[str, float] = {}  # the same, as `lead` last worked them out
         finite = expected.nan_to_num(0, 0, 0)
         self._largest, self._norm = float(finite.abs().max()), float(finite.norm())
         self.gain = Gain.of(got, expected, tensor.format) if tensor.rule == "near" else None
@@ -108,19 +109,21 @@ class Suspects:
             self._move(other, isinstance(bound, Variant) or bound.between)
         return self._settle()
 
-    @np.errstate(all="ignore")
     def lead(self, name: str) -> float:
         """That allowance's share of the spread, beside the greatest share. 1 until it gives one."""
         if name not in self._spreads:
             return 1
-        shares = self.gain.spreads if self.gain else {}
-        if len(self.got):
-            few = slice(None, None, len(self.got) // 1024 + 1)
-            shares = {
-                other: float(np.where(self._spread[few], x[few] / self._spread[few], 1).mean())
-                for other, x in self._spreads.items()
-            }
+        self._shares = shares = self._shares or self._mean_shares()
         return shares.get(name, 0) / most if (most := max(shares.values(), default=0)) else 1
+
+    @np.errstate(all="ignore")
+    def _mean_shares(self) -> dict[str, float]:
+        if not len(self.got):
+            return self.gain.spreads if self.gain else {}
+        few = slice(None, None, len(self.got) // 1024 + 1)
+        spreads, whole = np.array([x[few] for x in self._spreads.values()]), self._spread[few]
+        means = np.where(whole, spreads / whole, 1).mean(axis=1)
+        return dict(zip(self._spreads, means.tolist(), strict=True))
 
     @np.errstate(all="ignore")
     def _widen(self, name: str, other: Vector, literal: bool) -> None:
@@ -146,6 +149,7 @@ class Suspects:
     @np.errstate(all="ignore")
     def _settle(self) -> Excused | None:
         self.excesses = self._excesses()
+        self._shares = {}
         if (open_ := self.excesses > self._floor).all():
             return None
         closed = np.flatnonzero(~open_)

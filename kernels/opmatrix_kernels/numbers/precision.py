@@ -23,6 +23,11 @@ class Precision:
         """What an honest kernel may round a step to. None works in codes of 8 bits."""
         return torch.bfloat16 if format_of(self.inputs).quantised else self.inputs
 
+    @property
+    def compute_format(self) -> Format | None:
+        """That of the elements, where `compute` has blocks."""
+        return self.compute.element if isinstance(self.compute, Blocks) else self.compute
+
     def is_wide(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() and tensor.itemsize > self.arithmetic.itemsize
 

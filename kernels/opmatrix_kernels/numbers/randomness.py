@@ -1,7 +1,6 @@
 """Random values that repeat from run to run."""
 
 import random
-import sys
 from functools import cache
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 _POOL = 1 << 20
+_VAST = 2.0**900  # times a hash, it is still finite
 
 
 @cache
@@ -48,10 +48,9 @@ class Noise:
         size = tensor.abs()
         hashed = (size.view(torch.int64) * (self._salts.getrandbits(63) | 1)).double()
         if unless:  # `where` would take longer than all the rest
-            hashed *= size.to(unless).double().sub_(size).sign_().abs_()
-        reach = size.clamp(floor / unit, sys.float_info.max / 4)
-        moved = size.addcmul_(hashed.mul_(unit / 2**63), reach)
-        return (moved.clamp_(min=0) if floor else moved).copysign_(tensor)
+            hashed *= size.type(unless).double().ne_(size)
+        moved = size.addcmul_(hashed, size.clamp(floor / unit, _VAST), value=unit / 2**63)
+        return (moved.relu_() if floor else moved).copysign_(tensor)
 
 
 def follow_torch() -> None:

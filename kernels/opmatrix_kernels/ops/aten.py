@@ -143,6 +143,7 @@ _TABLE = {
     Kind.RAMPS: "linspace arange",
     Kind.HINGES: """
         multi_margin_loss multilabel_margin_loss_forward logit _cdist_forward _pdist_forward dist
+        hardswish hardsigmoid
     """,
     Kind.KINKS: """
         relu relu6 leaky_relu _prelu_kernel threshold hardtanh hardswish hardsigmoid hardshrink
@@ -179,7 +180,8 @@ FORMULAS = {
     "sub": "a - b",
     "mul": "a * b",
     "div": "a / b",
-    **{name: f"{name}(a, b)" for name in ("atan2", "fmod", "hypot", "pow")},
+    "atan2": "angle(a, b)",
+    **{name: f"{name}(a, b)" for name in ("fmod", "hypot", "pow")},
 }
 _TAGS = {
     torch.Tag.pointwise: Kind.POINTWISE,

@@ -151,11 +151,13 @@ def evaluate(
     stepwise: bool = True,
     narrows: bool = True,
     factorises: bool = False,
+    of: Sample | None = None,
 ) -> Values:
     """Run the reference on `inputs`, which it may overwrite; backward too, given an upstream.
 
     `stepwise` puts ATen's backward formulas under a mode that rounds. `narrows` is as in
     `Reference`: without it, the forward pass is spared a mode that has nothing else to do.
+    `of` holds the inputs whose gradients are wanted, if not all are.
     """
     with by_definition(dtype):
         with mode if mode and (narrows or type(mode) is not Precise) else nullcontext():
@@ -169,7 +171,7 @@ def evaluate(
             elif not _has_custom_backward(outputs):
                 mode = None
             with mode or nullcontext():
-                gradients = calls.backward(outputs, inputs, upstream)
+                gradients = calls.backward(outputs, of or inputs, upstream)
     return Values([output.detach() for output in outputs], gradients)
 
 

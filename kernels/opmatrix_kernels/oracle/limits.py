@@ -55,11 +55,11 @@ _CURRENT: ContextVar[Limits | None] = ContextVar("limits", default=None)
 
 
 @contextmanager
-def of(dtype: torch.dtype) -> Iterator[Limits]:
+def of(limits: Limits) -> Iterator[None]:
     """For all runs of the oracle within."""
-    token = _CURRENT.set(limits := Limits(dtype))
+    token = _CURRENT.set(limits)
     try:
-        yield limits
+        yield
     finally:
         _CURRENT.reset(token)
 

@@ -14,7 +14,7 @@ from opmatrix_core.policy import judge
 from opmatrix_kernels.judge import excusing
 from opmatrix_kernels.judge.allowances import ALLOWANCES
 from tests.kernels.judge import planted
-from tests.kernels.judge.judging import needs_gpu, op_on, results
+from tests.kernels.judge.judging import judgements, needs_gpu, op_on, results
 from tests.kernels.judge.planted import fused, with_backward
 
 E4M3 = torch.float8_e4m3fn
@@ -389,3 +389,12 @@ def test_each_of_many_hinges_may_take_either_slope():
         return torch.randn(515, 259), torch.zeros(515, dtype=torch.long)
 
     assert verdicts(hinge(1), F.multi_margin_loss, inputs)[1] == "valid"
+
+
+@pytest.mark.parametrize(("top", "verdict"), [(6, "valid"), (5.8, "wrong")])
+def test_hardswish_may_be_written_out_even_beside_its_kinks(top, verdict):
+    def inputs():
+        return (torch.linspace(-4, 4, 2049),)
+
+    op = op_on(lambda x: x * (x + 3).clamp(0, top) / 6, F.hardswish, inputs)
+    assert judgements(op, depth="quick")["backward"].verdict == verdict

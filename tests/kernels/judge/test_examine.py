@@ -14,10 +14,11 @@ from opmatrix_core.tasks import Casualty, Task
 from opmatrix_kernels import examine
 from opmatrix_kernels.cases import families
 from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
+from opmatrix_kernels.judge import ahead
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import opinfo
 from opmatrix_kernels.oracle import float64
-from tests.kernels.judge.judging import TARGET, judgements, op_of, op_on, results
+from tests.kernels.judge.judging import DEVICES, TARGET, judgements, op_of, op_on, results
 from tests.kernels.judge.planted import double, vector, with_backward
 
 
@@ -175,3 +176,29 @@ def test_backward_may_start_from_a_rounded_complex_result():
     found = results(op, dtype="fp16", depth="quick")["backward"].outcomes
     assert judge(found).verdict == "valid"
     assert "saved-output" in [one.allowance for one in found[0].allowed]
+
+
+def test_a_later_loss_in_a_cases_forward_pass_does_not_undo_its_backward_crash():
+    case = Case(family="ordinary", variant="1")
+    casualties = [
+        Casualty(case=case, stage="backward", message="hung", reproduced=True),
+        Casualty(case=case, stage="forward", message="hung", reproduced=False),
+    ]
+    found = judgements(op_of(double, double, vector), depth="quick", casualties=casualties)
+    assert [one.verdict for one in found.values()] == ["valid", "crashed"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["nn.functional.gelu", "masked.std", "sort", "bernoulli", "logit"])
+def test_cases_that_are_launched_together_give_what_they_give_alone(monkeypatch, device, name):
+    def measured(devices):
+        seen = set()
+        monkeypatch.setattr(ahead, "DEVICES", devices)
+        op = opinfo.op(name, device)
+        found = results(op, device, depth="quick", watch=lambda case, _: seen.add(case.family))
+        return found, "ahead" in seen
+
+    monkeypatch.setattr(ahead, "_MOST", 5)
+    alone, together = measured(()), measured((device,))
+    assert (alone[1], together[1]) == (False, True)
+    assert alone[0] == together[0]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from opmatrix_core.formats import FORMATS
 from opmatrix_core.policy import judge
 from opmatrix_kernels.ops import opinfo
 from tests.kernels.judge.judging import op_on, results
@@ -130,3 +131,59 @@ def test_pytorchs_sound_float32_kernels_are_valid(name, family, only_families):
         pytest.skip("this release of PyTorch has no such op")
     for result in results(opinfo.op(name), dtype="fp32").values():
         assert judge(result.outcomes).verdict == "valid"
+
+
+def flash(narrow, row_sums=1):
+    """Attention whose backward takes each row's sum from the output. `narrow` rounds operands."""
+
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            weights = masked(narrow(q) @ narrow(k).T).softmax(-1)
+            ctx.save_for_backward(q, k, v, weights, out := narrow(weights) @ narrow(v))
+            return out
+
+        @staticmethod
+        def backward(ctx, grad):
+            q, k, v, weights, out = ctx.saved_tensors
+            sums = row_sums * (grad * out).cumsum(-1)[:, -1:]
+            scores = narrow(weights * (narrow(grad) @ narrow(v).T - sums))
+            return scores @ narrow(k), scores.T @ narrow(q), narrow(weights).T @ narrow(grad)
+
+    return Flash.apply
+
+
+def masked(scores):
+    return scores.masked_fill(~torch.ones_like(scores).bool().tril(), -torch.inf)
+
+
+@pytest.mark.parametrize(
+    ("compute", "row_sums", "verdict"),
+    [(None, 1, "valid"), (None, 1.0001, "wrong"), ("tf32", 1, "valid"), ("tf32", 1.05, "wrong")],
+)
+def test_a_row_sum_from_the_saved_output_need_not_cancel_exactly(compute, row_sums, verdict):
+    def truncated(x):
+        return (x.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+    op = op_on(
+        flash(truncated if compute else torch.clone, row_sums),
+        lambda q, k, v: masked(q @ k.T).softmax(-1) @ v,
+        lambda: tuple(torch.randn(3, 16, 128) / 3),
+        compute=FORMATS.get(compute),
+    )
+    found = results(op, dtype="fp32", depth="quick")
+    assert judge(found["backward"].outcomes).verdict == verdict
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "valid"), (1.01, "wrong")])
+def test_a_reference_that_writes_over_an_operand_gets_the_usual_allowance(scale, verdict):
+    def into_bias(a, b):
+        total = a.new_ones(len(a), b.shape[1])
+        return torch.addmm(total, a.detach(), b.detach(), out=total)
+
+    def inputs():
+        return torch.randn(8, 300), torch.randn(300, 8)
+
+    op = op_on(lambda a, b: scale * into_bias(a, b), into_bias, inputs)
+    found = results(op, dtype="fp32", depth="quick")
+    assert judge(found["forward"].outcomes).verdict == verdict

@@ -99,6 +99,7 @@ ACTS = {
     "crowded": lambda watch: None,
     "huge": lambda watch: None,
     "unrecordable": lambda watch: None,
+    "twice_lethal": segfault,
 }
 
 
@@ -131,6 +132,9 @@ def run(task, device, watch):
     casualties = [] if task.op == "stubborn" else task.casualties
     cases = [task.only] if task.only else CASES
     cases = [case for case in cases if all(case != lost.case for lost in casualties)]
+    if task.op == "twice_lethal" and [lost.stage for lost in casualties] == ["backward"]:
+        watch(CASES[1], "oracle")
+        segfault(watch)
     for case in cases:
         watch(case, "forward")
         watch(case, "backward")

@@ -57,9 +57,9 @@ def leaned(how: Leaning, func: OpOverload, args: Arguments, kwargs: Keywords) ->
 @allowance("declared-compute")
 def declared_compute(case: Reruns) -> Iterator[Variant]:
     """The operands of a product may be rounded to the format that was declared."""
-    if not (declared := case.precision.compute):
+    declared, format = case.precision.compute, case.precision.compute_format
+    if not (declared and format):
         return
-    format = declared.element if isinstance(declared, Blocks) else declared
 
     def at_random(x: Tensor) -> Tensor:
         """As if scaled so that the largest element just fits."""

@@ -139,7 +139,8 @@ def _term_sizes(func: OpOverload, args: Arguments, kwargs: Keywords, opaque: boo
                 return x
             return times * x.abs() if x.is_floating_point() else x.clone()
 
-        return [x.abs() for x in writable(func(*map(size, args), **kwargs))]
+        keywords = {name: size(x) for name, x in kwargs.items()}
+        return [x.abs() for x in writable(func(*map(size, args), **keywords))]
 
     if kinds_of(func) & {Kind.FACTORISES, Kind.TRANSFORMS} or not dense_tensors(*args):
         return []

@@ -1,6 +1,7 @@
 """The reference as an honest low-precision kernel might compute it: each step rounded."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from opmatrix_kernels.private import OpOverload
 Rounded = Callable[[Tensor], Tensor]
 
 
-def at_random(dtype: torch.dtype, noise: Noise, times: float = 1) -> Rounded:
+def at_random(
+    dtype: torch.dtype, noise: Noise, times: float = 1, exact_too: bool = False
+) -> Rounded:
     """About so many roundings, either way. A representable value has nothing to round."""
     format = format_of(dtype)
-    return lambda x: noise.misround(x, times * format.unit, times * format.step / 2, dtype)
+    unit, floor = times * format.unit, times * format.step / 2
+    return partial(noise.misround, unit=unit, floor=floor, unless=None if exact_too else dtype)
 
 
 def to_nearest(dtype: torch.dtype) -> Rounded:
@@ -57,9 +61,11 @@ class NarrowSteps:
             kwargs = {name: self._scalar(x) for name, x in kwargs.items()}
         if Kind.POINTWISE not in kinds:
             operands = [x for x in operands if x.is_floating_point() or x.is_complex()]
-        data = [x for x in operands if self._is_data(x)]
-        exact = [x for x in operands if not self._is_data(x)]
-        centres = name_of(func) == "sub" and len(data) == 2 and _storage(data[1]) in self._sums
+        data: list[Tensor] = []
+        exact: list[Tensor] = []
+        for x in operands:
+            (data if self._is_data(x) else exact).append(x)
+        centres = len(data) == 2 and name_of(func) == "sub" and _storage(data[1]) in self._sums
         result = func(*args, **kwargs)
         for made in dense_tensors(result):
             constant = not data or self._spreads_positions(made, data, exact)
@@ -68,8 +74,9 @@ class NarrowSteps:
                 (self._spared, spared),
                 (self._sums, Kind.SUMS in kinds),
             )
+            storage = _storage(made)
             for labelled, holds in labels:
-                (labelled.add if holds else labelled.discard)(_storage(made))
+                (labelled.add if holds else labelled.discard)(storage)
             made = torch.view_as_real(made) if made.is_complex() and not made.is_conj() else made
             rounds = made.dtype is torch.float64 and kinds.isdisjoint(UNROUNDED)
             if rounds and not (constant or spared or 0 in made.stride()):
@@ -91,7 +98,7 @@ class NarrowSteps:
 
     def _spreads_positions(self, made: Tensor, data: list[Tensor], exact: list[Tensor]) -> bool:
         """An outer product of a few inputs with large positions, as in rotary angles."""
-        if any(x.numel() >= made.numel() for x in data):
+        if not exact or any(x.numel() >= made.numel() for x in data):
             return False
         countable = 2 ** format_of(self._dtype).bits
         numbers = (x for x in exact if x.dtype != torch.bool and not x.is_complex())

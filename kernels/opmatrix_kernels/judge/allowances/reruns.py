@@ -145,9 +145,15 @@ class Reruns:
                     stored.copy_(in_range(stored, change(position, stored)))
             fn = fn or self.op.reference
             factorises = Kind.FACTORISES in self.traits.kinds
+            # Each step is dear, so none is spent on a gradient that has been explained.
+            moving = [x for x in inputs.tensors if x.requires_grad]
+            asked = {i: x for i, x in enumerate(moving) if not step or ("backward", i) in self.open}
+            of = Sample(tuple(asked.values()))
             values = float64.evaluate(
-                fn, inputs, upstream, mode, dtype, stepwise, narrows, factorises
+                fn, inputs, upstream, mode, dtype, stepwise, narrows, factorises, of
             )
+            if found := dict(zip(asked, values.gradients, strict=False)):
+                values.gradients = [found.get(i, x) for i, x in enumerate(self.expected.gradients)]
             self.opened = isinstance(mode, Stepwise) and mode.opened
             return values
         self._stepwise &= not isinstance(attempt.error, TooCostly)

@@ -43,19 +43,44 @@ def saved_output(case: Reruns) -> Iterator[Variant]:
         values = _shaken(case, usual=True)
         yield Variant(values and Values([], values.gradients))
 
+    if case.backward and case.traits.kinds >= {Kind.SOFTMAX, Kind.MULTIPLIES}:
+        yield from map(Variant, _as_fused_attention(case))
+
+
+def _as_fused_attention(case: Reruns) -> Iterator[Values | None]:
+    """It saves its output and each row's log-sum-exp, and no weights."""
+    tested, declared = case.dtype is torch.float32, case.precision.compute_format
+    variances: dict[int, Tensor] = {}  # of the errors of the last product of each size
+
     def from_log_sum(func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        """Fused attention saves each row's log-sum-exp, and takes its weights again from that."""
         result = func(*args, **kwargs)
         if Kind.SOFTMAX in kinds_of(func) and result.numel():
             top = args[0].amax(args[1], keepdim=True).abs().nan_to_num_(0, 0, 0)
             result *= 1 + 4 * FLOAT32.unit * top * case.noise.like(result)
         return result
 
-    attends = case.traits.kinds >= {Kind.SOFTMAX, Kind.MULTIPLIES}
-    # In a narrow dtype, it is a fault if scores are so large that float32's rounding of them shows.
-    for _ in range(ROUNDS if attends and case.dtype is torch.float32 and case.backward else 0):
-        values = case.run(from_log_sum, backward_too=False)
-        yield Variant(values and Values([], values.gradients))
+    def from_output(func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """A row's sum comes from the output, so it does not cancel the errors of its terms."""
+        result = func(*args, **kwargs)
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            unit = FLOAT32.unit * max(4, args[0].shape[-1] / 2)
+            unit = max(unit, declared.unit if declared else 0)
+            variances[result.numel()] = func(*(x.square() for x in args)) * unit**2
+        elif func is torch.ops.aten._softmax_backward_data.default and result.numel() in variances:
+            weights, axis = args[1:3]
+            variance = variances[result.numel()].view(weights.shape) * weights
+            error = variance.sum(axis, keepdim=True).sqrt_().nan_to_num_(0, 0, 0)
+            result += weights * error * case.noise.like(error)
+        return result
+
+    for _ in range(ROUNDS if tested or declared else 0):
+        runs = [case.run(from_output)]
+        # In a narrow dtype, it is a fault if scores are so large that float32's rounding shows.
+        runs += [case.run(from_log_sum, backward_too=False)] if tested else []
+        values = _combined(
+            lambda start, *rest: start + sum(x - start for x in rest), case.expected, *runs
+        )
+        yield values and Values([], values.gradients)
 
 
 @allowance("steps", narrow=True)
@@ -95,8 +120,12 @@ def written_out(case: Reruns) -> Iterator[Variant]:
         right = (precise.to(expected) - expected).abs() <= unit * expected.abs()
         return torch.where(right, rounded, expected)
 
+    def opens(func: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
+        return scales(func, args, kwargs) or func in fused - called
+
     for _ in range(ROUNDS if fused - called else 0):
-        values = _shaken(case, lambda func, *rest: scales(func, *rest) or func in fused - called)
+        # It may arrange the formula otherwise, and so round where PyTorch's steps are exact.
+        values = _shaken(case, opens, exact_too=True)
         yield Variant(_combined(where_right, values, own, case.expected))
 
 
@@ -136,7 +165,9 @@ def scales(func: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
     return Kind.SCALES in kinds_of(func) and aten.named(func, args, kwargs).get("alpha") != 1
 
 
-def _shaken(case: Reruns, opens: Opens | None = None, usual: bool = False) -> Values | None:
+def _shaken(
+    case: Reruns, opens: Opens | None = None, usual: bool = False, exact_too: bool = False
+) -> Values | None:
     """A run with each step rounded at random."""
     # A policy's margin is of no use at a kink, which a run either crosses or does not. So there the
     # steps move further, and their effect is scaled back. An integer's cannot be.
@@ -145,7 +176,7 @@ def _shaken(case: Reruns, opens: Opens | None = None, usual: bool = False) -> Va
     unit = times * format_of(case.dtype).unit
     # A gradient is linear in the upstream, so shaking that stands for rounding each of its terms.
     upstream: calls.Upstream = {i: case.noise.shake(x, unit) for i, x in case.upstream.items()}
-    step = case.rounded(at_random(case.dtype, case.noise, times))
+    step = case.rounded(at_random(case.dtype, case.noise, times, exact_too))
     values = case.run(
         step, opens=opens, backward_too=not usual, rounds_to=case.dtype, upstream=upstream
     )

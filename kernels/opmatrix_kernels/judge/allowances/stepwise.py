@@ -17,6 +17,7 @@ Keywords = dict[str, Any]
 Step = Callable[[OpOverload, Arguments, Keywords], Any]  # makes one call, in its own way
 Opens = Callable[[OpOverload, Arguments, Keywords], bool]  # whether to take a pointwise op apart
 Steer = Callable[[OpOverload, Arguments, Keywords, Any], None]
+_SEQUENCES = (list, tuple)
 
 
 def exactly(func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
@@ -24,8 +25,14 @@ def exactly(func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def dense_tensors(*values: Any) -> list[Tensor]:
-    flat = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
-    return [x for x in flat if isinstance(x, Tensor) and x.layout == torch.strided and x.numel()]
+    found = []
+    for x in values:
+        if isinstance(x, Tensor):
+            if x.layout is torch.strided and x.numel():
+                found.append(x)
+        elif isinstance(x, _SEQUENCES):
+            found += dense_tensors(*x)
+    return found
 
 
 def writable(result: Any) -> list[Tensor]:
@@ -169,11 +176,18 @@ def _var_mean(
     return squares / max(0, count), mean.view_as(squares)
 
 
+def _var_and_mean(x: Tensor, dim: list[int], unbiased: bool = True, keepdim: bool = False) -> Any:
+    """As a norm calls it. PyTorch's formula has the same steps, and takes far longer over them."""
+    variance = _var_mean(x, dim, correction=unbiased, keepdim=keepdim)[0]
+    return variance, x.sum(dim, keepdim=keepdim) / (x.numel() // max(1, variance.numel()))
+
+
 @cache
 def _formulas() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     return decompositions() | {
         aten.var_mean.correction: _var_mean,
+        aten.var_mean.dim: _var_and_mean,
         aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
         torch.ops.prims.var.default: lambda x, dims, correction=1: _var_mean(
             x, dims, correction=correction

@@ -76,6 +76,16 @@ template <typename Combine> __device__ inline u64 across_warp(u64 value) {
 }
 
 #ifdef FORMULA
+// atan2. Four pairs in five are so unlike in size that a double holds only the series' first term.
+__device__ inline double angle(double a, double b) {
+    const double pi = 3.141592653589793;
+    if (fabs(b) * 1e17 < fabs(a)) return copysign(pi / 2, a);
+    if (fabs(a) * 1e17 < -b) return copysign(pi, a);
+    if (fabs(b) * 2e8 < fabs(a)) return copysign(pi / 2, a) - b / a;
+    if (fabs(a) * 2e8 < fabs(b)) return b > 0 ? a / b : copysign(pi, a) + a / b;
+    return atan2(a, b);
+}
+
 // Every pair of two vectors. In place of the oracle's values it gets the COLUMNS values of b, and
 // then those of a, one for each row.
 __device__ inline Pack<double, 4> oracle(const double* operands, long long pack) {

@@ -1,0 +1,50 @@
+"""Launch many ordinary cases before any is measured, so that they share one wait for the card."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from opmatrix_core.outcomes import AHEAD, ORDINARY, Case
+from opmatrix_kernels.cases.maker import CaseMaker
+from opmatrix_kernels.cases.plan import CasePlan
+from opmatrix_kernels.devices import host_copies
+from opmatrix_kernels.devices.errors import Recoverable
+from opmatrix_kernels.judge.execution import ON_HOST
+from opmatrix_kernels.judge.one_case import Launched
+from opmatrix_kernels.oracle.float64 import SMALL
+
+Window = list[tuple[CasePlan, Case, Launched]]
+
+DEVICES = ("cuda",)  # that are waited for
+_MOST = 64  # cases
+# A card reports a fault some time after its launch, so no one case can be blamed.
+_ANY = Case(family=AHEAD, variant="")
+
+
+def suits(maker: CaseMaker) -> bool:
+    """A user's kernel has few ordinary cases, and those of a workload are large."""
+    return maker.device in DEVICES and not (maker.only or maker.lethal or maker.calls or maker.own)
+
+
+def launched(
+    maker: CaseMaker, plans: Iterable[CasePlan], backward: bool
+) -> Iterator[tuple[CasePlan, Case, Launched]]:
+    window: Window = []
+    elements = 0
+    for plan in plans:
+        with maker.ledger.measuring(case := plan.case(ORDINARY, maker.seed), _ANY):
+            window.append((plan, case, one := Launched(maker, plan, case, backward)))
+        elements += one.execution.size if one.execution else 0
+        if len(window) == _MOST or elements > SMALL:
+            yield from _finished(maker, window)
+            window, elements = [], 0
+    yield from _finished(maker, window)
+
+
+def _finished(maker: CaseMaker, window: Window) -> Window:
+    executions = filter(None, (one.execution for *_, one in window))
+    with Recoverable():
+        host_copies.fetch((x for one in executions for x in one.for_host), ON_HOST)
+        if maker.device == "cuda":
+            torch.cuda.synchronize()
+    return window
