@@ -81,7 +81,6 @@ class _Examination:
     gradient_suspect: bool = False
 
     def run(self) -> dict[Direction, list[Tally]]:
-        only = self.task.only
         wanted: set[Direction] = {"forward"} if self.maker.op.waives_backward else set(DIRECTIONS)
         for name, family in families.of(self.task).items():
             if "forward" not in wanted:
@@ -89,14 +88,10 @@ class _Examination:
             self.maker.family = name
             current = {direction: Tally(name) for direction in wanted}
             self.maker.watch(Case(family="growth", variant=name, seed=self.maker.seed), "oracle")
-            plans = family.plans(self.maker)
-            if name == ORDINARY and ahead.suits(self.maker):
-                for plan, case, launched in ahead.launched(self.maker, plans, "backward" in wanted):
-                    self._try(plan, case, current, launched)
-            else:
-                for plan in plans:
-                    if not only or only.variant == plan.variant:
-                        self._try(plan, only or plan.case(name, self.maker.seed), current)
+            for plan, case, launched in ahead.cases(
+                self.maker, family, len(wanted) > 1, self._failing
+            ):
+                self._try(plan, case, current, launched)
             for direction, one in current.items():
                 self.tallies[direction].append(one)
             if name == ORDINARY:  # stress says nothing where ordinary inputs cannot be judged
@@ -104,12 +99,16 @@ class _Examination:
         self._redraw()
         return self.tallies
 
+    @property
+    def _failing(self) -> bool:
+        return any(one.failures for tallies in self.tallies.values() for one in tallies)
+
     def _redraw(self) -> None:
         """An elementwise op may be wrong on one ordinary value in a thousand. Whether it is called
         wrong or limited must not rest on luck, so it meets many draws, the same in every job."""
         if self.maker.own or self.task.only or self.task.calls or self.task.depth == "quick":
             return
-        if not any(one.failures for tallies in self.tallies.values() for one in tallies):
+        if not self._failing:
             return
         if not (self.maker.op.arity or any(x.traits.elementwise for x in self.maker.growths)):
             return

@@ -1,10 +1,11 @@
-"""Launch many ordinary cases before any is measured, so that they share one wait for the card."""
+"""Launch many cases before any is measured, so that they share one wait for the card."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 
-from opmatrix_core.outcomes import AHEAD, ORDINARY, Case
+from opmatrix_core.outcomes import AHEAD, Case
+from opmatrix_kernels.cases.families import Family
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.devices import host_copies
@@ -13,7 +14,7 @@ from opmatrix_kernels.judge.execution import ON_HOST
 from opmatrix_kernels.judge.one_case import Launched
 from opmatrix_kernels.oracle.float64 import SMALL
 
-Window = list[tuple[CasePlan, Case, Launched]]
+Entry = tuple[CasePlan, Case, Launched | None]  # None is for the caller to launch
 
 DEVICES = ("cuda",)  # that are waited for
 _MOST = 64  # cases
@@ -21,30 +22,34 @@ _MOST = 64  # cases
 _ANY = Case(family=AHEAD, variant="")
 
 
-def suits(maker: CaseMaker) -> bool:
-    """A user's kernel has few ordinary cases, and those of a workload are large."""
-    return maker.device in DEVICES and not (maker.only or maker.lethal or maker.calls or maker.own)
-
-
-def launched(
-    maker: CaseMaker, plans: Iterable[CasePlan], backward: bool
-) -> Iterator[tuple[CasePlan, Case, Launched]]:
-    window: Window = []
+def cases(maker: CaseMaker, family: Family, backward: bool, failing: bool) -> Iterator[Entry]:
+    """Once an op is `failing`, many of its cases will not be needed."""
+    only, plans = maker.only, family.plans(maker)
+    # A user's kernel seldom shares its card, and a workload's cases are large.
+    plain = not (only or maker.lethal or maker.calls or maker.own or failing)
+    together = plain and maker.device in DEVICES and not getattr(family, "ADAPTS", False)
+    window: list[Entry] = []
     elements = 0
-    for plan in plans:
-        with maker.ledger.measuring(case := plan.case(ORDINARY, maker.seed), _ANY):
-            window.append((plan, case, one := Launched(maker, plan, case, backward)))
-        elements += one.execution.size if one.execution else 0
-        if len(window) == _MOST or elements > SMALL:
+    for plan in list(plans) if together else plans:  # to make a plan may take a trial
+        if only and only.variant != plan.variant:
+            continue
+        case = only or plan.case(maker.family, maker.seed)
+        if alone := plan.heavy or not together:
+            window.append((plan, case, None))
+        else:
+            with maker.ledger.measuring(case, _ANY):
+                window.append((plan, case, one := Launched(maker, plan, case, backward)))
+            elements += one.execution.size if one.execution else 0
+        if alone or len(window) == _MOST or elements > SMALL:
             yield from _finished(maker, window)
             window, elements = [], 0
     yield from _finished(maker, window)
 
 
-def _finished(maker: CaseMaker, window: Window) -> Window:
-    executions = filter(None, (one.execution for *_, one in window))
-    with Recoverable():
-        host_copies.fetch((x for one in executions for x in one.for_host), ON_HOST)
-        if maker.device == "cuda":
-            torch.cuda.synchronize()
+def _finished(maker: CaseMaker, window: list[Entry]) -> list[Entry]:
+    if executions := [one.execution for *_, one in window if one and one.execution]:
+        with Recoverable():
+            host_copies.fetch((x for one in executions for x in one.for_host), ON_HOST)
+            if maker.device == "cuda":
+                torch.cuda.synchronize()
     return window

@@ -189,13 +189,13 @@ def test_a_later_loss_in_a_cases_forward_pass_does_not_undo_its_backward_crash()
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["nn.functional.gelu", "masked.std", "sort", "bernoulli", "logit"])
+@pytest.mark.parametrize("name", ["nn.functional.gelu", "sort", "bernoulli", "index_add"])
 def test_cases_that_are_launched_together_give_what_they_give_alone(monkeypatch, device, name):
     def measured(devices):
         seen = set()
         monkeypatch.setattr(ahead, "DEVICES", devices)
         op = opinfo.op(name, device)
-        found = results(op, device, depth="quick", watch=lambda case, _: seen.add(case.family))
+        found = results(op, device, watch=lambda case, _: seen.add(case.family))
         return found, "ahead" in seen
 
     monkeypatch.setattr(ahead, "_MOST", 5)
