@@ -48,6 +48,7 @@ def examine(op: Op, task: Task, device: str, watch: Watch) -> list[Result]:
         lethal,
         task.only,
         task.calls,
+        device != "cpu" and any(x.stage == "oracle" and _on_host(x) for x in task.casualties),
     )
     cards = [torch.cuda.current_device()] if device == "cuda" else []
     with (
@@ -88,9 +89,8 @@ class _Examination:
             self.maker.family = name
             current = {direction: Tally(name) for direction in wanted}
             self.maker.watch(Case(family="growth", variant=name, seed=self.maker.seed), "oracle")
-            for plan, case, launched in ahead.cases(
-                self.maker, family, len(wanted) > 1, self._failing
-            ):
+            plans = family.plans(self.maker)
+            for plan, case, launched in ahead.cases(self.maker, plans, "backward" in wanted):
                 self._try(plan, case, current, launched)
             for direction, one in current.items():
                 self.tallies[direction].append(one)
@@ -99,16 +99,12 @@ class _Examination:
         self._redraw()
         return self.tallies
 
-    @property
-    def _failing(self) -> bool:
-        return any(one.failures for tallies in self.tallies.values() for one in tallies)
-
     def _redraw(self) -> None:
         """An elementwise op may be wrong on one ordinary value in a thousand. Whether it is called
         wrong or limited must not rest on luck, so it meets many draws, the same in every job."""
         if self.maker.own or self.task.only or self.task.calls or self.task.depth == "quick":
             return
-        if not self._failing:
+        if not any(one.failures for tallies in self.tallies.values() for one in tallies):
             return
         if not (self.maker.op.arity or any(x.traits.elementwise for x in self.maker.growths)):
             return
@@ -210,9 +206,7 @@ class _Examination:
 
     def _loss(self, casualty: Casualty) -> Measurement:
         # A CPU oracle that spoils the heap may bring the process down later, while the card works.
-        spoilt = self.maker.device != "cpu" and "(signal" in casualty.message
-        like = (x for x in self.task.casualties if spoilt and "(signal" in x.message)
-        if any(x.stage == "oracle" for x in (casualty, *like)):
+        if casualty.stage == "oracle" or (self.maker.shuns_host and _on_host(casualty)):
             return Measurement(Status.UNJUDGED, f"the oracle failed: {casualty.message}")
         if not casualty.reproduced:
             reason = f"lost its runner, but not twice: {casualty.message}"
@@ -240,6 +234,10 @@ def _result(measurement: Measurement) -> CallResult:
     if measurement.status is Status.JUDGED:
         return "wrong" if measurement.failed else "right"
     return "refused" if measurement.status is Status.REFUSED else "unjudged"
+
+
+def _on_host(casualty: Casualty) -> bool:
+    return "(signal" in casualty.message
 
 
 def _lost(casualty: Casualty) -> tuple[Direction, ...]:

@@ -49,6 +49,7 @@ class CaseMaker:
     lethal: set[Case] = field(default_factory=set)  # these took an earlier runner down
     only: Case | None = None  # as in `Task`, and so is `calls`
     calls: Sequence[Call] = ()
+    shuns_host: bool = False  # the op's float64 kernel on the CPU has taken a card's runner down
     family: str = ""  # whose plans are being made
     _samples: dict[int, list[Sample]] = field(default_factory=dict)  # by seed
     _called: dict[str, Space] = field(default_factory=dict)
@@ -61,7 +62,7 @@ class CaseMaker:
     @cached_property
     def _trials(self) -> Trials:
         """It must not refer back to the maker: a cycle would keep a scanned model's tensors."""
-        samples = [] if self.device == "cpu" else self.samples_at(_TEMPLATES)
+        samples = [] if self.device == "cpu" or self.shuns_host else self.samples_at(_TEMPLATES)
         return Trials(self.op, self.device, samples, self.seed, self.watch, self.lethal)
 
     @property

@@ -1,11 +1,10 @@
-"""Launch many cases before any is measured, so that they share one wait for the card."""
+"""Launch many ordinary cases before any is measured, so that they share one wait for the card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from opmatrix_core.outcomes import AHEAD, Case
-from opmatrix_kernels.cases.families import Family
+from opmatrix_core.outcomes import AHEAD, ORDINARY, Case
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.devices import host_copies
@@ -22,34 +21,37 @@ _MOST = 64  # cases
 _ANY = Case(family=AHEAD, variant="")
 
 
-def cases(maker: CaseMaker, family: Family, backward: bool, failing: bool) -> Iterator[Entry]:
-    """Once an op is `failing`, many of its cases will not be needed."""
-    only, plans = maker.only, family.plans(maker)
-    # A user's kernel seldom shares its card, and a workload's cases are large.
-    plain = not (only or maker.lethal or maker.calls or maker.own or failing)
-    together = plain and maker.device in DEVICES and not getattr(family, "ADAPTS", False)
+def cases(maker: CaseMaker, plans: Iterable[CasePlan], backward: bool) -> Iterator[Entry]:
+    if _suits(maker):
+        return _together(maker, plans, backward)
+    wanted = (x for x in plans if not maker.only or maker.only.variant == x.variant)
+    return ((x, maker.only or x.case(maker.family, maker.seed), None) for x in wanted)
+
+
+def _suits(maker: CaseMaker) -> bool:
+    """Other families have few small cases, and are where kernels hang, which would then take one
+    more timeout. A user's kernel has few ordinary cases, and those of a workload are large."""
+    plain = not (maker.only or maker.lethal or maker.calls or maker.own)
+    return plain and maker.family == ORDINARY and maker.device in DEVICES
+
+
+def _together(maker: CaseMaker, plans: Iterable[CasePlan], backward: bool) -> Iterator[Entry]:
     window: list[Entry] = []
     elements = 0
-    for plan in list(plans) if together else plans:  # to make a plan may take a trial
-        if only and only.variant != plan.variant:
-            continue
-        case = only or plan.case(maker.family, maker.seed)
-        if alone := plan.heavy or not together:
-            window.append((plan, case, None))
-        else:
-            with maker.ledger.measuring(case, _ANY):
-                window.append((plan, case, one := Launched(maker, plan, case, backward)))
-            elements += one.execution.size if one.execution else 0
-        if alone or len(window) == _MOST or elements > SMALL:
+    for plan in plans:
+        with maker.ledger.measuring(case := plan.case(ORDINARY, maker.seed), _ANY):
+            window.append((plan, case, one := Launched(maker, plan, case, backward)))
+        elements += one.execution.size if one.execution else 0
+        if len(window) == _MOST or elements > SMALL:
             yield from _finished(maker, window)
             window, elements = [], 0
     yield from _finished(maker, window)
 
 
 def _finished(maker: CaseMaker, window: list[Entry]) -> list[Entry]:
-    if executions := [one.execution for *_, one in window if one and one.execution]:
-        with Recoverable():
-            host_copies.fetch((x for one in executions for x in one.for_host), ON_HOST)
-            if maker.device == "cuda":
-                torch.cuda.synchronize()
+    executions = (one.execution for *_, one in window if one and one.execution)
+    with Recoverable():
+        host_copies.fetch((x for one in executions for x in one.for_host), ON_HOST)
+        if maker.device == "cuda":
+            torch.cuda.synchronize()
     return window

@@ -2,10 +2,12 @@
 
 import fcntl
 import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -68,6 +70,7 @@ class Launched:
             if passed := pairs.cleared(op or maker.op, sample, plan.formula, announce):
                 self._found = {"forward": replace(passed, inputs=_outline(sample.arguments))}
                 return
+            plan = replace(plan, on_card=True) if maker.shuns_host else plan
             guarded = stressed and maker.guarded and not plan.trusted
             self.execution = Execution(
                 op or plan.op or maker.op, plan, sample, drawer, maker.dtype, announce, guarded
@@ -135,18 +138,27 @@ def _whole_card(maker: CaseMaker, case: Case) -> Iterator[None]:
     if maker.device != "cuda":
         yield
         return
-    builds.folder().mkdir(parents=True, exist_ok=True)
-    with (builds.folder() / f"{torch.cuda.get_device_properties().uuid}.lock").open("w") as lock:
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                maker.watch(case, "oracle")  # waiting is not hanging
-                time.sleep(0.05)
+    lock = _card_lock()
+    while True:
         try:
-            yield
-        finally:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            maker.watch(case, "oracle")  # waiting is not hanging
+            time.sleep(0.05)
+    try:
+        yield
+    finally:
+        try:
             # `memory_reserved` would first sort every statistic, for longer than a pass takes.
             if torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"] > 2**32:
                 torch.cuda.empty_cache()
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+@cache
+def _card_lock() -> int:
+    builds.folder().mkdir(parents=True, exist_ok=True)
+    name = f"{torch.cuda.get_device_properties().uuid}.lock"
+    return os.open(builds.folder() / name, os.O_CREAT | os.O_WRONLY, 0o666)

@@ -1,7 +1,6 @@
 """What the judge does around the comparison: casualties, the oracle's own gradient, families."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,15 +9,14 @@ from torch.nn import functional as F
 from opmatrix_core.families import DESCRIPTIONS
 from opmatrix_core.outcomes import Case
 from opmatrix_core.policy import judge
-from opmatrix_core.tasks import Casualty, Task
-from opmatrix_kernels import examine
+from opmatrix_core.tasks import Casualty
 from opmatrix_kernels.cases import families
 from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
 from opmatrix_kernels.judge import ahead
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.ops import opinfo
 from opmatrix_kernels.oracle import float64
-from tests.kernels.judge.judging import DEVICES, TARGET, judgements, op_of, op_on, results
+from tests.kernels.judge.judging import DEVICES, judgements, op_of, op_on, results
 from tests.kernels.judge.planted import double, vector, with_backward
 
 
@@ -137,16 +135,16 @@ def test_a_result_past_the_largest_number_is_no_fault(name, family, only_familie
     assert judgements(opinfo.op(name), dtype="fp16")["forward"].verdict == "valid"
 
 
-@pytest.mark.parametrize(("device", "status"), [("cuda", "UNJUDGED"), ("cpu", "CRASHED")])
-def test_a_card_is_not_blamed_for_a_signal_that_its_oracle_raises_too(device, status):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_card_is_not_blamed_for_a_signal_that_its_oracle_raises_too(device):
     message = "Segmentation fault (signal 11)"
+    cases = [Case(family="ordinary", variant=x) for x in "01"]
     lost = [
-        Casualty(case=Case(family="long", variant=x), stage=x, message=message, reproduced=True)
-        for x in ("oracle", "forward")
+        Casualty(case=case, stage=stage, message=message, reproduced=True)
+        for case, stage in zip(cases, ("oracle", "forward"), strict=True)
     ]
-    task = Task(target=TARGET, op="kernel", dtype="bf16", casualties=lost)
-    examination = examine._Examination(SimpleNamespace(device=device), task)
-    assert examination._casualty(lost[1].case)["forward"].status.name == status
+    found = judgements(op_of(double, double, vector), device, depth="quick", casualties=lost)
+    assert (found["forward"].verdict == "crashed") == (device == "cpu")
 
 
 def test_a_product_may_flush_its_subnormal_terms():
@@ -189,16 +187,43 @@ def test_a_later_loss_in_a_cases_forward_pass_does_not_undo_its_backward_crash()
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["nn.functional.gelu", "sort", "bernoulli", "index_add"])
+@pytest.mark.parametrize("name", ["nn.functional.gelu", "sort", "bernoulli", "masked.std"])
 def test_cases_that_are_launched_together_give_what_they_give_alone(monkeypatch, device, name):
     def measured(devices):
         seen = set()
         monkeypatch.setattr(ahead, "DEVICES", devices)
         op = opinfo.op(name, device)
-        found = results(op, device, watch=lambda case, _: seen.add(case.family))
+        found = results(op, device, depth="quick", watch=lambda case, _: seen.add(case.family))
         return found, "ahead" in seen
 
     monkeypatch.setattr(ahead, "_MOST", 5)
     alone, together = measured(()), measured((device,))
     assert (alone[1], together[1]) == (False, True)
     assert alone[0] == together[0]
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_an_oracle_that_has_crashed_on_the_host_moves_to_the_card(device):
+    seen = set()
+
+    def reference(x):
+        seen.add(x.device.type)
+        return double(x)
+
+    case = Case(family="ordinary", variant="1")
+    lost = Casualty(case=case, stage="oracle", message="Aborted (signal 6)", reproduced=True)
+    found = judgements(op_of(double, reference, vector), device, casualties=[lost])
+    assert [one.verdict for one in found.values()] == ["valid", "valid"]
+    assert seen - {"meta"} == {"cuda"}
+
+
+def test_a_wrong_value_beside_nan_is_judged_where_the_length_depends_on_the_values():
+    def distinct(x):
+        x = x.detach()
+        return torch.cat([(x - x)[:1], x[(x - x) == 0]])
+
+    def inputs():
+        return (torch.tensor([torch.inf, 1, 2, 3]),)
+
+    op = op_on(lambda x: 2 * distinct(x), distinct, inputs)
+    assert judgements(op, depth="quick")["forward"].verdict == "wrong"

@@ -14,8 +14,6 @@ from opmatrix_kernels.cases.plan import CasePlan
 
 
 class Family(Protocol):
-    """One whose plans depend on what its earlier cases showed also says `ADAPTS`."""
-
     DEPTH: Depth  # the shallowest depth that includes it
 
     def plans(self, maker: CaseMaker) -> Iterator[CasePlan]: ...

@@ -11,7 +11,6 @@ from opmatrix_kernels.cases.search.points import Point
 from opmatrix_kernels.cases.spaces.space import Space
 
 DEPTH = "standard"
-ADAPTS = True
 LAST = True  # a crash in another family starts the op again, and this is the dearest to repeat
 
 _WIDTHS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)

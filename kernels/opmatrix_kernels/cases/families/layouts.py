@@ -10,7 +10,6 @@ from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.op import Sample
 
 DEPTH = "standard"
-ADAPTS = True
 
 
 def plans(maker: CaseMaker) -> Iterator[CasePlan]:

@@ -10,7 +10,6 @@ from opmatrix_kernels.cases.search.points import Point
 from opmatrix_kernels.cases.spaces.space import Space
 
 DEPTH = "standard"
-ADAPTS = True
 _CUT = 3  # calls that a CPU gets, cut down to its budget
 _LARGEST = 1 << 30
 

@@ -54,7 +54,8 @@ class NarrowSteps:
         self._spared.update(map(_storage, dense_tensors(*inputs)))
 
     def __call__(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        kinds, operands = kinds_of(func), dense_tensors(*args, *kwargs.values())
+        read = (x for name, x in kwargs.items() if name != "out")
+        kinds, operands = kinds_of(func), dense_tensors(*args, *read)
         spared = bool(self._spared) and any(_storage(x) in self._spared for x in operands)
         if self._scalars and not spared:
             args = tuple(map(self._scalar, args))

@@ -70,7 +70,8 @@ def _free_outputs(case: Reruns) -> list[Tensor]:
             if expected.isnan().any() and (
                 other := case.run(_without_infinities, change=shaken, upstream={})
             ):
-                mask = expected.isnan() & ~other.outputs[position].double().isnan()
+                limits = other.outputs[position].double()
+                mask = expected.isnan() & ~limits.isnan() if limits.shape == mask.shape else mask
             # A sum that overflows may meet both infinities on its way, and so may a polynomial.
             if case.traits.sums or case.traits.calls > 1:
                 mask = mask | (_overflows(case, expected) & ~got.isfinite())
