@@ -170,8 +170,10 @@ def _shaken(
 ) -> Values | None:
     """A run with each step rounded at random."""
     # A policy's margin is of no use at a kink, which a run either crosses or does not. So there the
-    # steps move further, and their effect is scaled back. An integer's cannot be.
-    floating = all(x.is_floating_point() for x in case.expected.outputs)
+    # steps move further, and their effect is scaled back. That on an integer or a code cannot be.
+    floating = all(
+        x.is_floating_point() and not format_of(x.dtype).quantised for x in case.expected.outputs
+    )
     times = _FURTHER if case.traits.kinked and floating else 1
     unit = times * format_of(case.dtype).unit
     # A gradient is linear in the upstream, so shaking that stands for rounding each of its terms.
