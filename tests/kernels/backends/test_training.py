@@ -15,6 +15,7 @@ from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Task
 from opmatrix_kernels.backends import torch as eager
 from opmatrix_kernels.devices import tf32
+from opmatrix_kernels.numbers.formats import TORCH_DTYPES
 from opmatrix_kernels.ops import calls, definitions, opinfo
 from opmatrix_kernels.ops.training import attention, dropout, scaled
 from tests.kernels.judge.judging import TARGET, needs_gpu, outcome, results
@@ -153,6 +154,23 @@ def test_an_answer_names_each_option_that_is_at_fault(only_families):
     assert "with use_fast_accum=True" in found.summary
     assert "scale_result" in outcome(forward, "options").option
     assert "use_fast_accum=False" in outcome(forward, "long").remedies
+
+
+def short_sums(a, weight, scale_a, scale_b, result="bf16", bias=None, shrink=1):
+    """As a Hopper card does, it keeps 14 bits of each term, counted from the largest."""
+    terms = a.double()[:, None] * weight.double()
+    step = 2 ** (terms.abs().amax(-1, keepdim=True).log2().floor() - 13)
+    total = ((terms / step).trunc() * step).sum(-1) * scale_a * scale_b
+    total += 0 if bias is None else bias.double()
+    return (total * (1 if result != "fp8_e4m3" else shrink)).float().to(TORCH_DTYPES[result])
+
+
+@pytest.mark.parametrize(("shrink", "verdict"), [(1, "valid"), (0.98, "limited")])
+@pytest.mark.parametrize("seed", [3, 16, 17])  # in these, a sum lies next to a tie
+def test_a_product_may_give_either_code_at_a_tie_only(only_families, seed, shrink, verdict):
+    only_families("options")
+    op = replace(opinfo.op("torch._scaled_mm.tensor"), fn=partial(short_sums, shrink=shrink))
+    assert judge(results(op, dtype="fp8_e4m3", seed=seed)["forward"].outcomes).verdict == verdict
 
 
 class _Dropout(torch.autograd.Function):
