@@ -12,8 +12,6 @@ from opmatrix_core.programs import Program
 ORDINARY = "ordinary"
 # Stands for a family while a reproducer is being recorded. A crash there costs no verdict.
 RECORDING = "recording"
-# Stands for one while a card works on many cases at once. After a crash there, they go one by one.
-AHEAD = "ahead"
 MOST_FAILING = 6  # cases of one family that later runs try again
 
 
@@ -29,6 +27,10 @@ class Case(Model):
     def __str__(self) -> str:
         size = "" if self.size is None else f" at {self.size:g}"
         return f"{self.family} {self.variant}{size}"
+
+
+# Stands for the cases that a card works on at once. After a crash there, they go one by one.
+AHEAD = Case(family=ORDINARY, variant="ahead")
 
 
 class Witness(Model):

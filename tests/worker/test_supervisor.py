@@ -64,8 +64,9 @@ def test_crash_is_reproduced_in_a_fresh_process_and_costs_one_case(supervise, sc
     assert verdicts(supervisor, "fine0") == ["valid", "valid"]
 
 
-def test_crash_while_recording_a_reproducer_costs_one_more_run(supervise, script):
-    assert verdicts(supervise(), "unrecordable") == ["valid", "valid"]
+@pytest.mark.parametrize("op", ["unrecordable", "hasty"])
+def test_crash_while_recording_or_launching_together_costs_one_more_run(supervise, script, op):
+    assert verdicts(supervise(), op) == ["valid", "valid"]
     assert len(script.starts()) == 2
 
 

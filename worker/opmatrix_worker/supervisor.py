@@ -117,7 +117,8 @@ class Supervisor:
             known = [casualty.stage for casualty in task.casualties if casualty.case == case]
             # No verdict rests on these, so it is not worth running the task again to be sure. A
             # forward pass may be too slow on its own, once its backward pass is left out.
-            sure = (blamed and blamed.family in (RECORDING, AHEAD)) or known == ["backward"]
+            stand_in = blamed and (blamed == AHEAD or blamed.family == RECORDING)
+            sure = stand_in or known == ["backward"]
             again = self._alone(task, blamed, unwanted) if blamed and not sure else None
             if not (sure or again) and case not in pardoned and len(pardoned) < MOST_CASUALTIES:
                 pardoned[case] = death

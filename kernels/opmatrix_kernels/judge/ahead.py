@@ -17,8 +17,6 @@ Entry = tuple[CasePlan, Case, Launched | None]  # None is for the caller to laun
 
 DEVICES = ("cuda",)  # that are waited for
 _MOST = 64  # cases
-# A card reports a fault some time after its launch, so no one case can be blamed.
-_ANY = Case(family=AHEAD, variant="")
 
 
 def cases(maker: CaseMaker, plans: Iterable[CasePlan], backward: bool) -> Iterator[Entry]:
@@ -39,7 +37,8 @@ def _together(maker: CaseMaker, plans: Iterable[CasePlan], backward: bool) -> It
     window: list[Entry] = []
     elements = 0
     for plan in plans:
-        with maker.ledger.measuring(case := plan.case(ORDINARY, maker.seed), _ANY):
+        # A card reports a fault some time after its launch, so no one case can be blamed.
+        with maker.ledger.measuring(case := plan.case(ORDINARY, maker.seed), AHEAD):
             window.append((plan, case, one := Launched(maker, plan, case, backward)))
         elements += one.execution.size if one.execution else 0
         if len(window) == _MOST or elements > SMALL:

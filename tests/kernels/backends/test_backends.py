@@ -17,6 +17,7 @@ from opmatrix_core.tasks import Task
 from opmatrix_kernels import backends
 from opmatrix_kernels.backends import jax as jax_backend
 from opmatrix_kernels.backends.compile import inductor
+from opmatrix_kernels.judge import ahead
 from opmatrix_kernels.libraries import adapter, stepwise
 from opmatrix_kernels.libraries.translations import TRANSLATIONS, Library
 from opmatrix_kernels.op import Sample
@@ -162,6 +163,18 @@ def test_what_is_judged_under_compile_is_the_compiled_code(device):
     results = inductor.run(op, task, device, unwatched)
     assert verdicts(results) == ["wrong", "valid"]
     assert "Compiled 1 time," in notes(results[1])
+
+
+def test_cases_that_are_launched_together_each_get_their_compile(monkeypatch):
+    def samples(dtype, device):
+        values = torch.linspace(1, 2, 64, dtype=dtype)
+        return [Sample((values.reshape(shape),)) for shape in ([64], [8, 8], [4, 4, 4])]
+
+    monkeypatch.setattr(ahead, "DEVICES", ("cpu",))
+    monkeypatch.setattr(inductor, "_compiled", lambda graph, inputs: graph)
+    op = replace(opinfo.op("exp"), samples=samples)
+    forward, _ = inductor.run(op, task_of("exp"), "cpu", unwatched)
+    assert forward.outcomes[0].judged == 3
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_CARD)])

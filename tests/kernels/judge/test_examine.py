@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from opmatrix_core.families import DESCRIPTIONS
-from opmatrix_core.outcomes import Case
+from opmatrix_core.outcomes import AHEAD, Case
 from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Casualty
 from opmatrix_kernels.cases import families
@@ -193,8 +193,8 @@ def test_cases_that_are_launched_together_give_what_they_give_alone(monkeypatch,
         seen = set()
         monkeypatch.setattr(ahead, "DEVICES", devices)
         op = opinfo.op(name, device)
-        found = results(op, device, depth="quick", watch=lambda case, _: seen.add(case.family))
-        return found, "ahead" in seen
+        found = results(op, device, depth="quick", watch=lambda case, _: seen.add(case))
+        return found, AHEAD in seen
 
     monkeypatch.setattr(ahead, "_MOST", 5)
     alone, together = measured(()), measured((device,))

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from opmatrix_core.nouns import DIRECTIONS, Target
-from opmatrix_core.outcomes import ORDINARY, RECORDING, Case, Outcome, Result
+from opmatrix_core.outcomes import AHEAD, ORDINARY, RECORDING, Case, Outcome, Result
 from opmatrix_core.tasks import Offer
 from opmatrix_kernels.backends import DeviceFault
 
@@ -99,6 +99,7 @@ ACTS = {
     "crowded": lambda watch: None,
     "huge": lambda watch: None,
     "unrecordable": lambda watch: None,
+    "hasty": lambda watch: None,
     "twice_lethal": segfault,
 }
 
@@ -128,6 +129,9 @@ def run(task, device, watch):
     if os.environ.get("CUDA_LAUNCH_BLOCKING"):
         (SCRIPT / "blocking").write_text(str(os.getpid()))
     if task.op == "early":
+        segfault(watch)
+    if task.op == "hasty" and not task.casualties:
+        watch(AHEAD, "forward")
         segfault(watch)
     casualties = [] if task.op == "stubborn" else task.casualties
     cases = [task.only] if task.only else CASES
