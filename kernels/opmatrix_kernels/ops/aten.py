@@ -130,7 +130,7 @@ _TABLE = {
     Kind.LOCATES: """
         grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward histc
         histogram cudnn_grid_sampler cudnn_grid_sampler_backward fractional_max_pool2d
-        fractional_max_pool3d
+        fractional_max_pool3d _histogramdd_from_bin_cts _histogramdd_from_bin_tensors
     """,
     Kind.SOFTMAX: "_softmax _safe_softmax",
     Kind.COMPOUNDS: "prod cumprod logspace index_reduce scatter_reduce",

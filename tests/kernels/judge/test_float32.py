@@ -108,6 +108,29 @@ def test_an_op_that_works_in_logarithms_is_held_to_float32_too():
     assert judged(steep, loss, inputs)["backward"].verdict == "wrong"
 
 
+@pytest.mark.parametrize("points", [5000, 50_000])
+@pytest.mark.parametrize(
+    "counts",
+    [
+        lambda x: torch.histc(x.detach(), 64, -3.1, 3),
+        lambda x: torch.histogramdd(x.detach(), [8, 8], range=[-3.1, 3, -3.1, 3]).hist,
+    ],
+)
+def test_a_histogram_may_not_round_its_points_however_many_there_are(counts, points):
+    def inputs():
+        return (torch.randn(points, 2),)
+
+    assert judged(counts, counts, inputs)["forward"].verdict == "valid"
+    rounding = judged(lambda x: counts(x.bfloat16().float()), counts, inputs)
+    assert rounding["forward"].verdict == "wrong"
+
+
+def test_a_point_on_an_edge_of_bins_in_several_dimensions_may_fall_either_way(only_families):
+    only_families("layouts")
+    forward = results(opinfo.op("histogramdd"), dtype="fp32")["forward"]
+    assert judge(forward.outcomes).verdict == "valid"
+
+
 def test_attention_may_take_its_weights_from_a_rounded_log_sum():
     def inputs():
         return tuple(torch.randn(3, 6, 8) + 20)
