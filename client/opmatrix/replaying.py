@@ -1,5 +1,6 @@
 """What a reproducer calls where plain torch cannot show its fault. Users keep such scripts."""
 
+import signal
 from ctypes import c_int
 from typing import Literal
 
@@ -25,12 +26,14 @@ def replay(
     case: str | None,
     depth: Depth,
     seed: int,
+    hung_after: int = 0,
 ) -> None:
     """Judge the case again or, without one, the whole op. `status` outlives this process."""
 
     def watch(_: Case, stage: Stage) -> None:
         if kind == "crashed":
             status.value = CANNOT_TELL if stage == "oracle" else WRONG
+            signal.alarm(0 if stage == "oracle" else hung_after)  # it ends the process
 
     offers = backends.load(backend).offers(device) if backend in backends.modules() else []
     targets = [o.target for o in offers if op in o.ops and o.target.evidence is Evidence.RAN]

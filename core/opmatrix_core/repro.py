@@ -132,6 +132,8 @@ def _stopping(cell: Cell, outcome: Outcome, program: Program) -> str:
     wait = ["torch.cuda.synchronize()"] if program.device == "cuda" else []
     if outcome.crashed:
         lines = [f"status.value = {WRONG}  # it stays so if the process dies or hangs"]
+        if seconds := _waited(outcome):
+            lines.append(f"signal.alarm({seconds})  # a call that takes this long counts as hung")
         fault = [f"{line}  # raises again if the card has faulted" for line in wait]
         caught, handler = "Exception", [*fault, f"status.value = {CANNOT_TELL}"]
     else:
@@ -148,7 +150,7 @@ def _stopping(cell: Cell, outcome: Outcome, program: Program) -> str:
         *_indented([*handler, "raise"]),
         f"status.value = {RIGHT}",
     ]
-    return _whole(_heading(cell, outcome), cell.target, body, _patience(outcome))
+    return _whole(_heading(cell, outcome), cell.target, body, _waited(outcome))
 
 
 def _replaying(cell: Cell, outcome: Outcome) -> str:
@@ -168,6 +170,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
         "case": case and case.model_dump_json(),
         "depth": cell.provenance.depth,
         "seed": cell.provenance.seed,
+        "hung_after": _waited(outcome),
     }
     body = [
         *_machine(cell.target, cell.target.device),
@@ -178,7 +181,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
         ")",
     ]
     heading = [*_heading(cell, outcome), "Plain torch cannot show it, so this needs opmatrix."]
-    return _whole(heading, cell.target, body, _patience(outcome))
+    return _whole(heading, cell.target, body, _waited(outcome))
 
 
 def _heading(cell: Cell, outcome: Outcome) -> list[str]:
@@ -191,24 +194,24 @@ def _heading(cell: Cell, outcome: Outcome) -> list[str]:
     ]
 
 
-def _patience(outcome: Outcome) -> int:
-    """Returns the script's time limit. A hang gets as long as its worker waited, plus a minute."""
+def _waited(outcome: Outcome) -> int:
+    """Returns the seconds after which the worker called the case hung, or 0 if it did not."""
     waited = re.search(r"no progress in (\d{1,6})", outcome.crash)
-    return int(waited[1]) + 60 if waited else _SECONDS
+    return int(waited[1]) if waited else 0
 
 
-def _whole(heading: list[str], target: Target, body: list[str], seconds: int = _SECONDS) -> str:
+def _whole(heading: list[str], target: Target, body: list[str], waited: int = 0) -> str:
     """`body` sets `status.value`. Whatever else happens to it, the script cannot tell."""
     codes = (
         "It exits with 1 while the fault is there, 0 once it is gone, and 125 if it cannot tell."
     )
     lines = [line for text in (*heading, codes) for line in _comment(text)]
-    used = ("base64", "multiprocessing", "os", "sys", "zlib")
+    used = ("base64", "multiprocessing", "os", "signal", "sys", "zlib")
     main = [
         f"status = multiprocessing.RawValue('i', {CANNOT_TELL})",
         "child = multiprocessing.Process(target=check, args=[status])  # it may crash",
         "child.start()",
-        f"child.join({seconds})",
+        f"child.join({waited + _SECONDS})",
         "child.kill()",
         f"print({LAST_LINES}[status.value])",
         "sys.exit(status.value)",

@@ -28,6 +28,12 @@ def crashing(x, gelu=functional.gelu):
     return gelu(x)
 
 
+def slow(x, gelu=functional.gelu, **options):
+    if x.dtype == torch.bfloat16:
+        __import__("time").sleep(4)
+    return gelu(x, **options)
+
+
 def refusing(x, gelu=functional.gelu):
     if x.dtype == torch.bfloat16:
         raise NotImplementedError("no kernel")
@@ -43,7 +49,7 @@ def examined(fn, *samples, name="nn.functional.gelu", **task):
 
 
 def exit_code(tmp_path, result, broken=None):
-    found = cell(*result.outcomes, target=CPU, direction=result.direction)
+    found = cell(*result.outcomes, op=result.op, target=CPU, direction=result.direction)
     (script := tmp_path / "fault.py").write_text(repro.of(found, outcome(result, "ordinary")))
     if broken:
         patch = f"{inspect.getsource(broken)}\nfunctional.gelu = {broken.__name__}\n"
@@ -65,6 +71,17 @@ def test_a_crash_gets_a_script_without_being_run_again(tmp_path, monkeypatch):
     lost = Casualty(case=case, stage="forward", message="Aborted (signal 6)", reproduced=True)
     result = examined(crashing, casualties=[lost])["backward"]
     assert [exit_code(tmp_path, result, crashing), exit_code(tmp_path, result)] == [1, 0]
+
+
+@pytest.mark.parametrize("standalone", [True, False])
+def test_a_call_that_ends_only_after_its_worker_gave_up_is_still_hung(tmp_path, standalone):
+    case, message = Case(family="ordinary", variant="0"), "hung: no progress in 3 s"
+    lost = Casualty(case=case, stage="forward", message=message, reproduced=True)
+    result = examined(functional.gelu, casualties=[lost])["forward"]
+    if not standalone:
+        unrecorded = outcome(result, "ordinary").model_copy(update={"stopped_program": None})
+        result = result.model_copy(update={"outcomes": [unrecorded]})
+    assert [exit_code(tmp_path, result, slow), exit_code(tmp_path, result)] == [1, 0]
 
 
 def test_a_refusal_gets_a_script_that_ends_with_the_refused_call(monkeypatch):
