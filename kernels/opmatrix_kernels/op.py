@@ -122,7 +122,7 @@ class Op:
     trusts_gradient: bool = False
     # It promises float32 inside and one rounding, so nothing that rounds more often excuses it.
     rounds_once: bool = False
-    any_dtype: bool = True  # `fn` may be called in float64 too, at no great cost
+    compiles: bool = False  # `fn` is compiled for each new dtype or shape, at great cost
     compute: Format | Blocks | None = None  # it is meant to round its products' operands to this
     waives_backward: str = ""  # why its gradient is not to be judged, though there may be one
     # What to call the tensors of a sample in a witness; by default "input 0" and so on.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opmatrix_core.formats import DTYPE_OF_TORCH
 from opmatrix_core.nouns import Direction
-from opmatrix_core.outcomes import Onset, Outcome, Witness
+from opmatrix_core.outcomes import AHEAD, Onset, Outcome, Witness
 from opmatrix_core.policy import DEFAULT
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.diagnose import options, remedies, reproducers
@@ -36,7 +36,8 @@ def diagnosed(
     found: dict[str, Any] = {}
     shown, tried = worst, [e for e in one.cases if e.plan.unit == worst.plan.unit]
     # A crash while digging loses the whole op again, so it ends the digging in that family.
-    if dig and worst.measurement.failed and all(x.family != one.family for x in maker.lethal):
+    safe = all(x.family != one.family for x in maker.lethal - {AHEAD})
+    if dig and worst.measurement.failed and safe:
         found["remedies"] = remedies.that_work(maker, direction, worst, one.execution)
         found["onset"], steps = _bisect(maker, direction, worst)
         tried = [worst, *steps]

@@ -28,8 +28,9 @@ def cases(maker: CaseMaker, plans: Iterable[CasePlan], backward: bool) -> Iterat
 
 def _suits(maker: CaseMaker) -> bool:
     """Other families have few small cases, and are where kernels hang, which would then take one
-    more timeout. A user's kernel has few ordinary cases, and those of a workload are large."""
-    plain = not (maker.only or maker.lethal or maker.calls or maker.own)
+    more timeout. A user's kernel and a compiled op have few ordinary cases, and those of a
+    workload are large."""
+    plain = not (maker.only or maker.lethal or maker.calls or maker.own or maker.op.compiles)
     return plain and maker.family == ORDINARY and maker.device in DEVICES
 
 

@@ -34,6 +34,7 @@ class Kind(Enum):
     QUANTISES = auto()  # rounds to a format of few bits, which the oracle does too
     INTERPOLATES = auto()  # with weights that it computes, and that add up to 1
     LOCATES = auto()  # finds where its inputs lie, in an image or among bins
+    BINS = auto()  # locates them among bins, which are the axes of its result
     SOFTMAX = auto()
     COMPOUNDS = auto()  # may multiply many factors, so its elements differ vastly in size
     RESAMPLES = auto()  # takes the nearest element, by a scale
@@ -132,6 +133,7 @@ _TABLE = {
         histogram cudnn_grid_sampler cudnn_grid_sampler_backward fractional_max_pool2d
         fractional_max_pool3d _histogramdd_from_bin_cts _histogramdd_from_bin_tensors
     """,
+    Kind.BINS: "histc histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors",
     Kind.SOFTMAX: "_softmax _safe_softmax",
     Kind.COMPOUNDS: "prod cumprod logspace index_reduce scatter_reduce",
     Kind.RESAMPLES: " ".join(

@@ -165,7 +165,7 @@ def test_what_is_judged_under_compile_is_the_compiled_code(device):
     assert "Compiled 1 time," in notes(results[1])
 
 
-def test_cases_that_are_launched_together_each_get_their_compile(monkeypatch):
+def test_on_a_card_too_each_ordinary_case_gets_its_compile_or_counts_as_left_out(monkeypatch):
     def samples(dtype, device):
         values = torch.linspace(1, 2, 64, dtype=dtype)
         return [Sample((values.reshape(shape),)) for shape in ([64], [8, 8], [4, 4, 4])]
@@ -175,6 +175,10 @@ def test_cases_that_are_launched_together_each_get_their_compile(monkeypatch):
     op = replace(opinfo.op("exp"), samples=samples)
     forward, _ = inductor.run(op, task_of("exp"), "cpu", unwatched)
     assert forward.outcomes[0].judged == 3
+    monkeypatch.setattr(inductor.Compiled, "samples", lambda _, *where: samples(*where))
+    monkeypatch.setitem(inductor.SAMPLES, "quick", 1)
+    forward, _ = inductor.run(op, task_of("exp"), "cpu", unwatched)
+    assert "Cases left out to save compiles: 2." in notes(forward)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_CARD)])

@@ -78,7 +78,7 @@ def test_a_script_draws_the_same_halves(only_families, tmp_path):
 
 def test_nan_is_tried_with_either_sign(only_families):
     only_families("special_values")
-    op = replace(opinfo.op("signbit"), fn=lambda x: x.signbit() & ~x.isnan(), any_dtype=False)
+    op = replace(opinfo.op("signbit"), fn=lambda x: x.signbit() & ~x.isnan(), compiles=True)
     assert "-nan" in outcome(results(op)["forward"], "special_values").witness.case.variant
 
 

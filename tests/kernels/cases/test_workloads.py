@@ -93,7 +93,7 @@ def test_a_call_too_large_for_the_oracle_is_judged_on_an_excerpt(faulty, monkeyp
         return torch.cat([y[:-1], y[-1:] * 2]) if faulty and len(a) == 1000 else y
 
     call = Call(op="mm", dtype="bf16", args=[tensor(1000, 24), tensor(24, 700, stride=(1, 24))])
-    found = results(replace(opinfo.op("mm"), fn=product, any_dtype=False), calls=[call])
+    found = results(replace(opinfo.op("mm"), fn=product, compiles=True), calls=[call])
     assert seen == {((1000, 24), (24, 700), (1, 24))}
     for result in found.values():
         assert judge(result.outcomes).verdict == ("wrong" if faulty else "valid")

@@ -202,6 +202,15 @@ def test_cases_that_are_launched_together_give_what_they_give_alone(monkeypatch,
     assert alone[0] == together[0]
 
 
+def test_a_crash_among_cases_launched_together_does_not_cost_a_fault_its_remedies():
+    def too_large(x):
+        return x * (2 if x.dtype is torch.float32 else 2.5)
+
+    lost = Casualty(case=AHEAD, stage="forward", message="Aborted (signal 6)", reproduced=False)
+    found = results(op_of(too_large, double, vector), depth="quick", casualties=[lost])
+    assert "upcast to float32" in found["forward"].outcomes[0].remedies
+
+
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_an_oracle_that_has_crashed_on_the_host_moves_to_the_card(device):
     seen = set()

@@ -54,7 +54,7 @@ def run(op: Op, task: Task, device: str, watch: Watch) -> list[Result]:
     # Triton's math flushes float32's subnormals, unless `eager_numerics.disable_ftz` is set.
     flushes = device == "cuda" and reaches_subnormals(TORCH_DTYPES[task.dtype])
     changed = replace(
-        op, fn=fn, samples=compiled.samples, flushes_subnormals=flushes, any_dtype=False
+        op, fn=fn, samples=compiled.samples, flushes_subnormals=flushes, compiles=True
     )
     with _afresh():
         results = examine(changed, task, device, compiled.watch)

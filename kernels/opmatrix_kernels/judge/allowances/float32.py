@@ -122,7 +122,7 @@ def _summed(noise: Noise, tested: bool, func: OpOverload, args: Arguments, kwarg
         if i < len(sizes) and sizes[i].shape == made.shape:
             size = torch.fmax(size, sizes[i])
         if Kind.LOCATES in kinds:  # a pixel or a bin is a small share of the span
-            image = 1 if "bins" in named(func, args, kwargs) else longest
+            image = 1 if Kind.BINS in kinds else longest
             unit = max(unit, FLOAT32.unit * max(image, *made.shape))
             size = size.clamp(min=size.nan_to_num(0, 0, 0).max())
         reach = (unit * size.clamp_(min=FLOAT32.tiny) + alike * made.abs()).nan_to_num_(0, 0, 0)

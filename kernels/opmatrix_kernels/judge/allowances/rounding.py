@@ -105,7 +105,7 @@ def fused_steps(case: Reruns) -> Iterator[Variant]:
 @allowance("written-out", narrow=True, wait=2)
 def written_out(case: Reruns) -> Iterator[Variant]:
     """A kernel that spells out an activation, and is right in float64, may round its steps."""
-    if case.dtype is torch.float32 or case.op.fn is case.op.reference or not case.op.any_dtype:
+    if case.dtype is torch.float32 or case.op.fn is case.op.reference or case.op.compiles:
         return
     fused: set[OpOverload] = set()
     called: set[OpOverload] = set()
