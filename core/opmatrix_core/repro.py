@@ -172,8 +172,12 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
         "seed": cell.provenance.seed,
         "hung_after": _waited(outcome),
     }
+    lines = _machine(cell.target, cell.target.device)
+    if cell.target.device == "cpu":
+        threads = re.match(r"(\d{1,4}) threads", cell.target.settings)
+        lines.append(f"torch.set_num_threads({int(threads[1]) if threads else 1})")
     body = [
-        *_machine(cell.target, cell.target.device),
+        *lines,
         "from opmatrix.replaying import replay",
         "",
         "replay(",

@@ -106,6 +106,14 @@ def test_a_script_has_the_settings_that_its_fault_was_found_under_and_no_other_v
     ]
 
 
+@pytest.mark.parametrize(("settings", "threads"), [("", 1), ("12 threads, MKL_CBWR=AVX2", 12)])
+def test_a_script_that_needs_opmatrix_has_the_threads_of_its_fault(settings, threads):
+    target = CPU.model_copy(update={"settings": settings})
+    found = stand_ins.faulty(stand_ins.wrong_value(None), target)
+    before, _ = repro.of(found, found.outcomes[1]).split("replay(")
+    assert f"torch.set_num_threads({threads})" in before
+
+
 def test_without_a_gpu_the_script_of_a_gpus_fault_cannot_tell(tmp_path):
     program = stand_ins.PROGRAM.model_copy(update={"device": "cuda"})
     run = ran(tmp_path, "right", stand_ins.wrong_value(program), GPU)
