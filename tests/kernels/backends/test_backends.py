@@ -153,6 +153,14 @@ def test_the_gradient_that_is_judged_is_jaxs_own(monkeypatch):
     assert verdicts(run("jax", "exp")) == ["valid", "wrong"]
 
 
+def test_a_compiling_library_meets_cancelling_gradients_on_a_shared_operand(only_families):
+    only_families("halves")
+    seen = set()
+    task = task_of("sub", depth="standard")
+    backends.load("jax").run(task, "cpu", lambda case, stage: seen.add(case.variant))
+    assert sum("upstream halves" in variant for variant in seen) == 2
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_CARD)])
 def test_what_is_judged_under_compile_is_the_compiled_code(device):
     def wrong_when_compiled(x):

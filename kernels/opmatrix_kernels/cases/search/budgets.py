@@ -58,12 +58,16 @@ def is_planned(maker: CaseMaker, spaces: Iterable[Space]) -> bool:
 
 def afforded(maker: CaseMaker, points: Iterable[Point], cases: int, work: float) -> Iterator[Point]:
     """The last case may overdraw, so that the first is never too large."""
+    shapes = set()
     for point in unique(points):
-        if cases <= 0 or work <= 0:
+        shape = point.space.name, point.sizes, point.layout, point.grad
+        paid = maker.borrowed and shape in shapes  # other values take no other compile
+        if (cases <= 0 and not paid) or work <= 0:
             maker.ledger.left_out[maker.family] += 1
         elif cost := point.space.cost(point.sizes):
             judged = min(cost.work(maker.device), excerpts.most(maker, point.space))
-            cases, work = cases - 1, work - judged
+            cases, work = cases - (not paid), work - judged
+            shapes.add(shape)
             yield point
 
 
