@@ -27,6 +27,7 @@ def replay(
     depth: Depth,
     seed: int,
     hung_after: int = 0,
+    tries: int = 1,
 ) -> None:
     """Judge the case again or, without one, the whole op. `status` outlives this process."""
 
@@ -41,10 +42,14 @@ def replay(
         raise OpmatrixError(f"Nothing here offers {op} in the backend {backend}. Install it.")
     only = Case.model_validate_json(case) if case else None
     task = Task(target=targets[0], op=op, dtype=dtype, depth=depth, seed=seed, only=only)
-    results = backends.load(backend).run(task, device, watch)
-    status.value = CANNOT_TELL
-    outcomes = (o for result in results if result.direction == direction for o in result.outcomes)
-    if not (outcome := next((o for o in outcomes if o.family == family), None)):
+    for _ in range(tries):
+        results = backends.load(backend).run(task, device, watch)
+        status.value = CANNOT_TELL
+        outcomes = (o for x in results if x.direction == direction for o in x.outcomes)
+        outcome = next((o for o in outcomes if o.family == family), None)
+        if not outcome or DEFAULT.fails(outcome):
+            break
+    if not outcome:
         print("This opmatrix no longer makes that case.")
     elif DEFAULT.fails(outcome) or (kind == "refused" and outcome.refused):
         seen = outcome.witness

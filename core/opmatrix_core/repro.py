@@ -31,6 +31,7 @@ _VARIABLE = re.compile(
 )
 _OTHER_ERRORS = ("AssertionError", "IndexError", "KeyError", "TypeError", "ValueError")
 _TRIES = 100  # of a kernel whose threads may race
+_REPLAYS = 20  # likewise, where each try is judged afresh
 _SECONDS = 600  # after which a case is given up
 _PROCESSOR = re.compile(r"(.*) (AVX512|AVX2|NO AVX|DEFAULT|SVE\d*|VSX|Z VECTOR)")
 # Libraries pick CPU kernels by instruction set, and can be held to a narrower one than they find.
@@ -171,6 +172,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
         "depth": cell.provenance.depth,
         "seed": cell.provenance.seed,
         "hung_after": _waited(outcome),
+        "tries": _REPLAYS if kind == "wrong" and case and outcome.repeatable is False else 1,
     }
     lines = _machine(cell.target, cell.target.device)
     if cell.target.device == "cpu":

@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from opmatrix_core.programs import Program
 from opmatrix_core.tasks import Casualty
 from opmatrix_kernels.diagnose.reproducers import _data
 from opmatrix_kernels.op import Op, Sample
+from opmatrix_kernels.ops import opinfo
 from tests.kernels.judge.judging import outcome, results
 from tests.made_up import CPU, cell
 
@@ -32,6 +34,11 @@ def slow(x, gelu=functional.gelu, **options):
     if x.dtype == torch.bfloat16:
         __import__("time").sleep(4)
     return gelu(x, **options)
+
+
+def wrong_after_a_while(x, gelu=functional.gelu, calls=[], **options):  # noqa: B006
+    calls += [x] if x.dtype == torch.bfloat16 else []
+    return gelu(x, **options) * (1.25 if x.dtype == torch.bfloat16 and len(calls) > 3 else 1)
 
 
 def refusing(x, gelu=functional.gelu):
@@ -82,6 +89,17 @@ def test_a_call_that_ends_only_after_its_worker_gave_up_is_still_hung(tmp_path, 
         unrecorded = outcome(result, "ordinary").model_copy(update={"stopped_program": None})
         result = result.model_copy(update={"outcomes": [unrecorded]})
     assert [exit_code(tmp_path, result, slow), exit_code(tmp_path, result)] == [1, 0]
+
+
+@pytest.mark.parametrize(("repeatable", "code"), [(True, 0), (False, 1)])
+def test_a_script_that_needs_opmatrix_tries_a_racy_kernel_again(tmp_path, repeatable, code):
+    op = replace(opinfo.op("nn.functional.gelu"), fn=wrong_after_a_while)
+    result = results(op, depth="quick")["forward"]
+    ordinary = outcome(result, "ordinary")
+    witness = ordinary.witness.model_copy(update={"program": None})
+    racy = ordinary.model_copy(update={"witness": witness, "repeatable": repeatable})
+    result = result.model_copy(update={"outcomes": [racy]})
+    assert exit_code(tmp_path, result, wrong_after_a_while) == code
 
 
 def test_a_refusal_gets_a_script_that_ends_with_the_refused_call(monkeypatch):
