@@ -46,6 +46,7 @@ class Task(Model):
     seed: int = 0
     only: Case | None = None  # run just this case: a replay, or a crash's confirmation
     casualties: list[Casualty] = []
+    shuns_host: bool = False  # on a card, compute even the small oracles there
     calls: list[Call] = []  # of a workload: they take the place of the op's samples
     # The cases that standing faults rest on. With `only`: look into a failure, as a whole run does.
     witnesses: dict[Direction, list[Case]] = {}

@@ -48,7 +48,7 @@ def examine(op: Op, task: Task, device: str, watch: Watch) -> list[Result]:
         lethal,
         task.only,
         task.calls,
-        device != "cpu" and any(x.stage == "oracle" and _on_host(x) for x in task.casualties),
+        task.shuns_host,
     )
     cards = [torch.cuda.current_device()] if device == "cuda" else []
     with (
@@ -205,8 +205,7 @@ class _Examination:
         return found
 
     def _loss(self, casualty: Casualty) -> Measurement:
-        # A CPU oracle that spoils the heap may bring the process down later, while the card works.
-        if casualty.stage == "oracle" or (self.maker.shuns_host and _on_host(casualty)):
+        if casualty.stage == "oracle":
             return Measurement(Status.UNJUDGED, f"the oracle failed: {casualty.message}")
         if not casualty.reproduced:
             reason = f"lost its runner, but not twice: {casualty.message}"
@@ -234,10 +233,6 @@ def _result(measurement: Measurement) -> CallResult:
     if measurement.status is Status.JUDGED:
         return "wrong" if measurement.failed else "right"
     return "refused" if measurement.status is Status.REFUSED else "unjudged"
-
-
-def _on_host(casualty: Casualty) -> bool:
-    return "(signal" in casualty.message
 
 
 def _lost(casualty: Casualty) -> tuple[Direction, ...]:

@@ -90,6 +90,14 @@ def test_on_a_card_only_the_repeat_blocks_and_its_successor_starts_beside_it(
     assert (len(made), max(at_once)) == (3, most_at_once)
 
 
+@pytest.mark.parametrize(("op", "verdict"), [("spoilt", "valid"), ("segfault", "crashed")])
+def test_a_card_is_blamed_for_a_signal_only_once_no_oracle_runs_on_the_host(supervise, op, verdict):
+    supervisor = supervise(device=Device("cuda:0", selector="0"))
+    on_card = task(op).model_copy(update={"target": Target(arch="sm_80", backend="scripted")})
+    forward, backward = supervisor.run(on_card, never)
+    assert [judge(x.outcomes).verdict for x in (forward, backward)] == ["valid", verdict]
+
+
 def test_crash_that_does_not_repeat_loses_no_case_but_is_noted(supervise):
     (forward,), (backward,) = run(supervise(), "flaky")
     assert (backward.judged, backward.crashed, backward.unjudged) == (3, 0, 0)

@@ -45,6 +45,11 @@ class RunnerDied(Exception):
         self.place = place
         self.killed = killed  # from outside, so the case is not to blame
 
+    @property
+    def signalled(self) -> bool:
+        """It crashed on the host, as opposed to hanging or reporting a fault of its card."""
+        return "(signal" in str(self) and not self.killed
+
 
 class RunnerProcess:
     def __init__(self, launch: Launch, role: Role = Role.PLAIN) -> None:

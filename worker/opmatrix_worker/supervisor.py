@@ -113,6 +113,11 @@ class Supervisor:
             case, stage = death.place or (None, "oracle")
             name = self._launch.device.name
             log.warning("A runner on %s died in %s (%s): %s", name, task.op, case, death)
+            # A CPU oracle that spoils the heap may bring the process down much later, in any stage.
+            if death.signalled and task.target.device != "cpu" and not task.shuns_host:
+                task = task.model_copy(update={"shuns_host": True})
+                pardoned[case] = death
+                continue
             blamed = None if death.killed else case
             known = [casualty.stage for casualty in task.casualties if casualty.case == case]
             # No verdict rests on these, so it is not worth running the task again to be sure. A

@@ -47,9 +47,9 @@ class CaseMaker:
     seed: int
     watch: Watch
     lethal: set[Case] = field(default_factory=set)  # these took an earlier runner down
-    only: Case | None = None  # as in `Task`, and so is `calls`
+    only: Case | None = None  # as in `Task`, and so are the next two
     calls: Sequence[Call] = ()
-    shuns_host: bool = False  # the op's float64 kernel on the CPU has taken a card's runner down
+    shuns_host: bool = False
     family: str = ""  # whose plans are being made
     _samples: dict[int, list[Sample]] = field(default_factory=dict)  # by seed
     _called: dict[str, Space] = field(default_factory=dict)

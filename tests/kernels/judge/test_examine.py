@@ -136,15 +136,23 @@ def test_a_result_past_the_largest_number_is_no_fault(name, family, only_familie
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_card_is_not_blamed_for_a_signal_that_its_oracle_raises_too(device):
-    message = "Segmentation fault (signal 11)"
-    cases = [Case(family="ordinary", variant=x) for x in "01"]
-    lost = [
-        Casualty(case=case, stage=stage, message=message, reproduced=True)
-        for case, stage in zip(cases, ("oracle", "forward"), strict=True)
-    ]
-    found = judgements(op_of(double, double, vector), device, depth="quick", casualties=lost)
-    assert (found["forward"].verdict == "crashed") == (device == "cpu")
+@pytest.mark.parametrize(
+    ("error", "verdict"),
+    [(None, "valid"), (torch.OutOfMemoryError("CUDA out of memory."), "inconclusive")],
+)
+def test_an_allowance_that_has_no_memory_leaves_its_case_unjudged(
+    monkeypatch, device, error, verdict
+):
+    def cancelling(x):
+        return (x * 1.1 + 8) - 8
+
+    def starving(*arguments):
+        raise error
+
+    if error:
+        monkeypatch.setattr(float64, "evaluate", starving)
+    op = op_on(cancelling, lambda x: cancelling(x), lambda: [torch.randn(64)])
+    assert judgements(op, device, depth="quick")["forward"].verdict == verdict
 
 
 def test_a_product_may_flush_its_subnormal_terms():
@@ -212,16 +220,14 @@ def test_a_crash_among_cases_launched_together_does_not_cost_a_fault_its_remedie
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
-def test_an_oracle_that_has_crashed_on_the_host_moves_to_the_card(device):
+def test_a_task_that_shuns_the_host_has_every_oracle_on_the_card(device):
     seen = set()
 
     def reference(x):
         seen.add(x.device.type)
         return double(x)
 
-    case = Case(family="ordinary", variant="1")
-    lost = Casualty(case=case, stage="oracle", message="Aborted (signal 6)", reproduced=True)
-    found = judgements(op_of(double, reference, vector), device, casualties=[lost])
+    found = judgements(op_of(double, reference, vector), device, shuns_host=True)
     assert [one.verdict for one in found.values()] == ["valid", "valid"]
     assert seen - {"meta"} == {"cuda"}
 

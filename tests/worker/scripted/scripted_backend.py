@@ -100,6 +100,7 @@ ACTS = {
     "huge": lambda watch: None,
     "unrecordable": lambda watch: None,
     "hasty": lambda watch: None,
+    "spoilt": lambda watch: None,
     "twice_lethal": segfault,
 }
 
@@ -129,6 +130,9 @@ def run(task, device, watch):
     if os.environ.get("CUDA_LAUNCH_BLOCKING"):
         (SCRIPT / "blocking").write_text(str(os.getpid()))
     if task.op == "early":
+        segfault(watch)
+    if task.op == "spoilt" and not task.shuns_host:
+        watch(CASES[1], "forward")
         segfault(watch)
     if task.op == "hasty" and not task.casualties:
         watch(AHEAD, "forward")
