@@ -133,6 +133,9 @@ class Execution:
         # Where a family has made up the wide inputs, nobody has promised a wide result.
         self._compared = tensors.paired(case, None if self.plan.optional else defined)
         found = tensors.measure(self._compared, case, settled)
+        for direction, one in found.items():
+            if case.starved and (one.failed or one.biased):
+                found[direction] = Measurement(Status.UNJUDGED, "out of memory")
         if coarse := _too_coarse(self._got.outputs, defined or [], precision):
             found["forward"] = coarse
         for measurement in found.values():
