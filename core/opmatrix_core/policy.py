@@ -151,6 +151,9 @@ def _without_fault(
         summary += f" Raises an error on some inputs in: {', '.join(declined)}."
     if evidence is Evidence.PTX:
         return Verdict.INCONCLUSIVE, f"{summary} That was this arch's code, but on a newer card."
+    # The cases that a crowded card loses are the large ones, where a fault is likeliest.
+    if any(o.reason == "out of memory" for o in unjudged):
+        return Verdict.INCONCLUSIVE, f"{summary} Run it again with more free memory."
     return Verdict.VALID, summary
 
 

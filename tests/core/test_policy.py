@@ -22,6 +22,9 @@ def long(**figures):
         ([], "untested", "Nothing has run"),
         ([ordinary(excess=4), long()], "valid", "Right on 7 cases in 2 families"),
         ([ordinary(excess=4.1)], "wrong", "on ordinary inputs"),
+        ([ordinary(), long(unjudged=1, reason="out of memory")], "inconclusive", "free memory"),
+        ([ordinary(), long(excess=50, unjudged=1, reason="out of memory")], "limited", "long"),
+        ([ordinary(), long(unjudged=1, reason="random output")], "valid", "Not judged: 1 case"),
         ([ordinary(drift=0.5)], "wrong", "biased by 0.50 ULP"),
         ([ordinary(mismatched=1, mismatch="nan in place of 1")], "wrong", "nan in place of 1"),
         (
