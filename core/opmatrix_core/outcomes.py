@@ -12,6 +12,8 @@ from opmatrix_core.programs import Program
 ORDINARY = "ordinary"
 # Stands for a family while a reproducer is being recorded. A crash there costs no verdict.
 RECORDING = "recording"
+# A stored `Outcome.reason` that policies act on. It goes before any other reason of its family.
+OUT_OF_MEMORY = "out of memory"
 MOST_FAILING = 6  # cases of one family that later runs try again
 
 

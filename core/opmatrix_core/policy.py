@@ -6,7 +6,7 @@ from pydantic import Field
 
 from opmatrix_core import harm
 from opmatrix_core.nouns import Evidence, Model, Verdict
-from opmatrix_core.outcomes import ORDINARY, Harm, Outcome
+from opmatrix_core.outcomes import ORDINARY, OUT_OF_MEMORY, Harm, Outcome
 from opmatrix_core.phrases import counted
 
 # The judge does not work out an excess exactly below this, so no policy can be stricter.
@@ -152,7 +152,7 @@ def _without_fault(
     if evidence is Evidence.PTX:
         return Verdict.INCONCLUSIVE, f"{summary} That was this arch's code, but on a newer card."
     # The cases that a crowded card loses are the large ones, where a fault is likeliest.
-    if any(o.reason == "out of memory" for o in unjudged):
+    if any(o.reason == OUT_OF_MEMORY for o in unjudged):
         return Verdict.INCONCLUSIVE, f"{summary} Run it again with more free memory."
     return Verdict.VALID, summary
 

@@ -25,6 +25,7 @@ from opmatrix_kernels.judge import ahead, borderline, one_case, tally
 from opmatrix_kernels.judge.execution import Execution
 from opmatrix_kernels.judge.measurement import Measurement, Status
 from opmatrix_kernels.judge.tally import MeasuredCase, Tally
+from opmatrix_kernels.judge.tensors import Settled
 from opmatrix_kernels.op import TORCH_DTYPES, Op
 
 _ENOUGH = 3  # lost runners, after which a family is given up
@@ -135,13 +136,7 @@ class _Examination:
         execution = None
         if open_ and "forward" not in found:
             backward = "backward" in open_ and not found
-            if launched:
-                run = launched.measured(settled)
-            else:
-                with self.maker.ledger.measuring(case):
-                    run = one_case.run(
-                        self.maker, plan, case, backward, None, bool(self.task.only), settled
-                    )
+            run = self._run(plan, case, backward, settled, launched)
             found, execution = run.found | found, run.execution
         if execution:
             self._check_oracle(execution, case, found)
@@ -159,6 +154,29 @@ class _Examination:
                 if execution:
                     result = _result(measured.measurement)
                     self.maker.ledger.note(direction, case, plan, execution.sample, result)
+
+    def _run(
+        self,
+        plan: CasePlan,
+        case: Case,
+        backward: bool,
+        settled: Settled,
+        launched: one_case.Launched | None,
+    ) -> one_case.Run:
+        """A case that runs out of memory is tried once more, when no other large one is running."""
+
+        def attempt(starved: bool) -> one_case.Run:
+            careful = bool(self.task.only)
+            with self.maker.ledger.measuring(case):
+                return one_case.run(
+                    self.maker, plan, case, backward, None, careful, settled, starved
+                )
+
+        run = launched.measured(settled) if launched else attempt(starved=False)
+        if not run.starved:
+            return run
+        del run  # its tensors take memory too
+        return attempt(starved=True)
 
     def _decided(self, direction: Direction, measured: MeasuredCase, size: int) -> MeasuredCase:
         """A replay is of its own case, and an op that is always close is not pushed for ever."""

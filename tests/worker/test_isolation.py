@@ -50,7 +50,8 @@ def assert_one_crash(outcomes, message):
 def assert_one_unjudged(outcomes):
     (outcome,) = (outcome for outcome in outcomes if outcome.family == ORDINARY)
     assert (outcome.judged, outcome.crashed, outcome.refused, outcome.unjudged) == (2, 0, 0, 1)
-    assert "out of memory" in outcome.reason
+    assert outcome.reason == "out of memory"
+    assert judge(outcomes).verdict == "inconclusive"
 
 
 def test_segfault_in_a_kernel_costs_one_case(examine):

@@ -1,13 +1,16 @@
 """Tell an exception that costs one case from one that has poisoned the device."""
 
 import os
+import re
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, TracebackType
+from typing import ClassVar
 
 import torch
 
+from opmatrix_core.outcomes import OUT_OF_MEMORY
 from opmatrix_kernels.devices import DeviceFault
 from opmatrix_kernels.private import Incompatible
 
@@ -16,6 +19,12 @@ _OURS, _TORCH = (
     f"{path}{os.sep}" for path in (Path(__file__).parents[1], Path(torch.__file__).parent)
 )
 _DEEPEST = 12
+_NO_MEMORY = re.compile(
+    "out of memory|OUT_OF_MEMORY|can't allocate memory|ALLOC(ATION)?_FAILED|RESOURCE_EXHAUSTED"
+)
+# NVIDIA's libraries also say these when they find no room for a handle, a kernel or a workspace.
+_VAGUE = re.compile("INTERNAL_ERROR|EXECUTION_FAILED|NOT_INITIALIZED|unable to find an engine")
+_ROOM = 2 << 30  # free bytes on a card, which are enough for any of those
 
 
 def first_line(error: BaseException) -> str:
@@ -33,7 +42,9 @@ def frames_of(error: BaseException) -> list[Frame]:
 class Recoverable:
     """Swallows an exception and keeps it in `error`, unless the CUDA context did not survive."""
 
+    shortages: ClassVar[int] = 0  # how often any of these has swallowed a lack of memory
     error: Exception | None = None
+    out_of_memory = False
     _frames: Sequence[Frame] = ()
 
     def __enter__(self) -> "Recoverable":
@@ -51,7 +62,15 @@ class Recoverable:
                 raise DeviceFault(first_line(fault)) from error
         self._frames = frames_of(error)
         self.error = error.with_traceback(None)  # the frames would keep tensors alive
+        self.out_of_memory = lacks_memory(error)
+        Recoverable.shortages += self.out_of_memory
         return True
+
+    @property
+    def reason(self) -> str:
+        """Why a case that raised is left unjudged."""
+        assert self.error
+        return OUT_OF_MEMORY if self.out_of_memory else first_line(self.error)
 
     @property
     def traceback(self) -> str:
@@ -63,7 +82,12 @@ class Recoverable:
         lines = [*traceback.format_list(rows), *traceback.format_exception_only(self.error)]
         return f"Traceback (most recent call last):\n{''.join(lines)}"[:4000].rstrip()
 
-    @property
-    def out_of_memory(self) -> bool:
-        marks = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "RESOURCE_EXHAUSTED")
-        return isinstance(self.error, MemoryError) or any(m in str(self.error) for m in marks)
+
+def lacks_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text := str(error)):
+        return True
+    return bool(_VAGUE.search(text)) and _card_is_full()
+
+
+def _card_is_full() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < _ROOM

@@ -133,9 +133,6 @@ class Execution:
         # Where a family has made up the wide inputs, nobody has promised a wide result.
         self._compared = tensors.paired(case, None if self.plan.optional else defined)
         found = tensors.measure(self._compared, case, settled)
-        for direction, one in found.items():
-            if case.starved and (one.failed or one.biased):
-                found[direction] = Measurement(Status.UNJUDGED, "out of memory")
         if coarse := _too_coarse(self._got.outputs, defined or [], precision):
             found["forward"] = coarse
         for measurement in found.values():
@@ -266,10 +263,8 @@ def _stopped(ran: Recoverable) -> Measurement:
         return Measurement(Status.JUDGED, mismatch=str(ran.error), harm=1)
     if isinstance(ran.error, NotApplicable):
         return Measurement(Status.SKIPPED, str(ran.error))
-    if isinstance(ran.error, Unjudgeable):
+    if isinstance(ran.error, Unjudgeable) or ran.out_of_memory:
         return Measurement(Status.UNJUDGED, str(ran.error))
-    if ran.out_of_memory:
-        return Measurement(Status.UNJUDGED, "out of memory")
     return Measurement(Status.REFUSED, first_line(ran.error), traceback=ran.traceback)
 
 

@@ -12,13 +12,13 @@ from functools import cache
 import torch
 
 from opmatrix_core.nouns import DIRECTIONS, Direction
-from opmatrix_core.outcomes import ORDINARY, Case
+from opmatrix_core.outcomes import ORDINARY, OUT_OF_MEMORY, Case
 from opmatrix_core.tasks import Stage
 from opmatrix_kernels.cases.draws import Drawer
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.devices.cuda import builds
-from opmatrix_kernels.devices.errors import Recoverable, first_line
+from opmatrix_kernels.devices.errors import Recoverable
 from opmatrix_kernels.judge import pairs
 from opmatrix_kernels.judge.execution import Execution, Found
 from opmatrix_kernels.judge.measurement import Measurement, Status
@@ -31,6 +31,10 @@ from opmatrix_kernels.oracle import limits
 class Run:
     found: dict[Direction, Measurement]
     execution: Execution | None = None  # None where there is nothing to look into
+
+    @property
+    def starved(self) -> bool:
+        return any(one.message == OUT_OF_MEMORY for one in self.found.values())
 
 
 def drawer_for(maker: CaseMaker, case: Case) -> Drawer:
@@ -60,11 +64,12 @@ class Launched:
         self._directions = DIRECTIONS if backward and plan.backward else DIRECTIONS[:1]
         self._limits, self._attempt = limits.Limits(maker.dtype), Recoverable()
         self._found: Found | None = None  # where there is nothing left to measure
+        self._starved = False
         if plan.excuse:
             self._found = {"forward": Measurement(Status.UNJUDGED, plan.excuse)}
             return
         stressed, drawer, sample = case.family != ORDINARY, drawer_for(maker, case), None
-        with self._attempt, limits.of(self._limits):
+        with self._trying():
             announce("oracle")
             sample = plan.make(drawer, case.size or 0)
             if passed := pairs.cleared(op or maker.op, sample, plan.formula, announce):
@@ -81,19 +86,35 @@ class Launched:
             self._found = {}
 
     def measured(self, settled: Settled | None = None) -> Run:
+        run = self._measured(settled)
+        if not self._starved:
+            return run
+        # It may have been the op, its oracle or an allowance that had no memory.
+        lost = (d for d, one in run.found.items() if not _passed(one))
+        unjudged = {d: Measurement(Status.UNJUDGED, OUT_OF_MEMORY) for d in lost}
+        return replace(run, found=run.found | unjudged)
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        before = Recoverable.shortages
+        with self._attempt, limits.of(self._limits):
+            yield
+        self._starved |= Recoverable.shortages > before
+
+    def _measured(self, settled: Settled | None) -> Run:
         if self._found is not None:
             return Run(self._found)
         if (execution := self.execution) and not self._attempt.error:
-            with self._attempt, limits.of(self._limits):
+            with self._trying():
                 found, inputs = execution.measure(settled), _outline(execution.sample.arguments)
                 for measurement in found.values():
                     measurement.inputs = inputs
                 if execution.plan.optional:
                     found = {d: m for d, m in found.items() if m.status is not Status.REFUSED}
                 return Run({d: m for d, m in found.items() if d in self._directions}, execution)
-        assert self._attempt.error
-        reason = "out of memory" if self._attempt.out_of_memory else first_line(self._attempt.error)
-        return Run({d: Measurement(Status.UNJUDGED, reason) for d in self._directions})
+        return Run(
+            {d: Measurement(Status.UNJUDGED, self._attempt.reason) for d in self._directions}
+        )
 
 
 def run(
@@ -104,8 +125,12 @@ def run(
     op: Op | None = None,
     careful: bool = False,
     settled: Settled | None = None,
+    starved: bool = False,
 ) -> Run:
-    with _whole_card(maker, case) if plan.heavy else nullcontext():
+    """`starved` says that the case has run out of memory once."""
+    if starved:
+        torch.cuda.empty_cache()
+    with _whole_card(maker, case) if plan.heavy or starved else nullcontext():
         return Launched(maker, plan, case, backward, op, careful).measured(settled)
 
 
@@ -121,6 +146,12 @@ def only(
         op,
         settled={d: math.inf for d in DIRECTIONS if d != direction},
     )
+
+
+def _passed(measurement: Measurement) -> bool:
+    if measurement.status is Status.JUDGED:
+        return not (measurement.failed or measurement.biased)
+    return measurement.status is Status.NO_GRADIENT
 
 
 def _outline(value: object) -> str:

@@ -10,7 +10,7 @@ from opmatrix_core.outcomes import ORDINARY, Case
 from opmatrix_core.policy import POLICIES
 from opmatrix_kernels.cases.maker import CaseMaker
 from opmatrix_kernels.cases.plan import CasePlan
-from opmatrix_kernels.devices.errors import Recoverable, first_line
+from opmatrix_kernels.devices.errors import Recoverable
 from opmatrix_kernels.devices.selection import selected
 from opmatrix_kernels.diagnose import remedies
 from opmatrix_kernels.judge import one_case
@@ -63,8 +63,7 @@ def judge_call(call: Call, dtype: torch.dtype, memory: int, diagnosed: bool) -> 
         partly = any(one.partly for one in found)
         worst = max(found, key=_badness)
         return replace(worst, share=share, partly=partly, reason=reason if share < 1 else "")
-    assert attempt.error
-    return unjudged("out of memory" if attempt.out_of_memory else first_line(attempt.error))
+    return unjudged(attempt.reason)
 
 
 def _badness(judged: Judged) -> tuple[bool, bool, float]:

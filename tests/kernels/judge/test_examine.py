@@ -135,26 +135,6 @@ def test_a_result_past_the_largest_number_is_no_fault(name, family, only_familie
     assert judgements(opinfo.op(name), dtype="fp16")["forward"].verdict == "valid"
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("error", "verdict"),
-    [(None, "valid"), (torch.OutOfMemoryError("CUDA out of memory."), "inconclusive")],
-)
-def test_an_allowance_that_has_no_memory_leaves_its_case_unjudged(
-    monkeypatch, device, error, verdict
-):
-    def cancelling(x):
-        return (x * 1.1 + 8) - 8
-
-    def starving(*arguments):
-        raise error
-
-    if error:
-        monkeypatch.setattr(float64, "evaluate", starving)
-    op = op_on(cancelling, lambda x: cancelling(x), lambda: [torch.randn(64)])
-    assert judgements(op, device, depth="quick")["forward"].verdict == verdict
-
-
 def test_a_product_may_flush_its_subnormal_terms():
     def flushing(a, b):
         terms = a[:, :, None] * b

@@ -38,7 +38,6 @@ class Reruns:
     wide: bool = False
     # The flat indices of the elements that are still unexplained. The caller keeps them so.
     open: dict[tuple[Direction, int], Tensor] = field(default_factory=dict)
-    raised: list[Recoverable] = field(default_factory=list)  # copies of the case share it
     opened: bool = False  # the last run took a fused op apart
     _stepwise: bool = True  # the backward pass can be rounded step by step
 
@@ -50,11 +49,6 @@ class Reruns:
     def dtype(self) -> torch.dtype:
         """That of an honest kernel's steps."""
         return self.precision.arithmetic
-
-    @property
-    def starved(self) -> bool:
-        """A run had no memory, so what it would have explained is unknown."""
-        return any(attempt.out_of_memory for attempt in self.raised)
 
     @property
     def backward(self) -> bool:
@@ -84,12 +78,11 @@ class Reruns:
     def choices(self) -> Choices:
         choices = Choices(self.got.outputs, self.expected.outputs)
         if Kind.SELECTS in self.traits.kinds:
-            with (attempt := Recoverable()):
+            with Recoverable():
                 mode = Stepwise(exactly, steer=choices.finder())
                 float64.evaluate(
                     self.op.reference, calls.fresh(self.sample, torch.double), {}, mode
                 )
-            self.raised += [attempt] if attempt.error else []
         return choices
 
     def unexplained(self, direction: Direction, position: int) -> Tensor:
@@ -163,6 +156,5 @@ class Reruns:
                 values.gradients = [found.get(i, x) for i, x in enumerate(self.expected.gradients)]
             self.opened = isinstance(mode, Stepwise) and mode.opened
             return values
-        self.raised.append(attempt)
         self._stepwise &= not isinstance(attempt.error, TooCostly)
         return None

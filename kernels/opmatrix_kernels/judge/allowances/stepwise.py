@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opmatrix_kernels.devices.errors import lacks_memory
 from opmatrix_kernels.ops.aten import UNROUNDED, Kind, kinds_of, name_of
 from opmatrix_kernels.oracle.float64 import Precise
 from opmatrix_kernels.private import OpOverload, decompositions
@@ -137,7 +138,9 @@ class Stepwise(Precise):
         try:
             with self:
                 result = formula(*args, **kwargs)
-        except (_NotPlain, RuntimeError):  # a formula may check more than the op does
+        except (_NotPlain, RuntimeError) as error:  # a formula may check more than the op does
+            if lacks_memory(error):
+                raise
             return NotImplemented
         finally:
             self._within.pop()
