@@ -11,7 +11,7 @@ import torch
 from opmatrix_core.coverage import CallResult
 from opmatrix_core.formats import FORMATS
 from opmatrix_core.nouns import DIRECTIONS, Direction
-from opmatrix_core.outcomes import ORDINARY, Case, Outcome, Result
+from opmatrix_core.outcomes import ORDINARY, OUT_OF_MEMORY, Case, Outcome, Result
 from opmatrix_core.policy import DEFAULT, FLOOR, WIDEST
 from opmatrix_core.tasks import Casualty, Task, Watch
 from opmatrix_kernels.cases import families
@@ -93,6 +93,11 @@ class _Examination:
             plans = family.plans(self.maker)
             for plan, case, launched in ahead.cases(self.maker, plans, "backward" in wanted):
                 self._try(plan, case, current, launched)
+            while self.maker.ledger.starved:
+                case, plan, direction = self.maker.ledger.starved.pop()
+                if direction in current:
+                    lost = Measurement(Status.UNJUDGED, OUT_OF_MEMORY)
+                    current[direction].add(MeasuredCase(case, plan, lost))
             for direction, one in current.items():
                 self.tallies[direction].append(one)
             if name == ORDINARY:  # stress says nothing where ordinary inputs cannot be judged
@@ -163,20 +168,22 @@ class _Examination:
         settled: Settled,
         launched: one_case.Launched | None,
     ) -> one_case.Run:
-        """A case that runs out of memory is tried once more, when no other large one is running."""
+        """A case that runs out of memory is tried again, when no other large one is running."""
+        maker, careful = self.maker, bool(self.task.only)
 
-        def attempt(starved: bool) -> one_case.Run:
-            careful = bool(self.task.only)
-            with self.maker.ledger.measuring(case):
-                return one_case.run(
-                    self.maker, plan, case, backward, None, careful, settled, starved
-                )
+        def attempt(backward: bool, starved: bool) -> one_case.Run:
+            with maker.ledger.measuring(case):
+                return one_case.run(maker, plan, case, backward, None, careful, settled, starved)
 
-        run = launched.measured(settled) if launched else attempt(starved=False)
-        if not run.starved:
-            return run
-        del run  # its tensors take memory too
-        return attempt(starved=True)
+        run = launched.measured(settled) if launched else attempt(backward, starved=False)
+        if run.starved:
+            del run  # its tensors take memory too
+            run = attempt(backward, starved=True)
+        if run.starved == set(DIRECTIONS):  # a gradient that never fits must not hide a fault
+            run = replace(run, execution=None)
+            alone = attempt(backward=False, starved=True)
+            return replace(alone, found=run.found | alone.found)
+        return run
 
     def _decided(self, direction: Direction, measured: MeasuredCase, size: int) -> MeasuredCase:
         """A replay is of its own case, and an op that is always close is not pushed for ever."""

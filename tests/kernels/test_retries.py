@@ -8,6 +8,7 @@ from opmatrix_core.same_case import Run
 from opmatrix_core.tasks import Task
 from opmatrix_kernels import retries
 from opmatrix_kernels.examine import examine
+from opmatrix_kernels.op import Unjudgeable
 from tests.kernels.judge.judging import TARGET, op_of
 
 
@@ -43,3 +44,18 @@ def test_a_failure_is_tried_under_the_baselines_seed_to_show_that_it_got_worse()
     assert not same_case.got_worse(baseline, run(torch.positive, seed=1))
     assert same_case.got_worse(baseline, run(torch.positive, seed=1, seeds=[0]))
     assert not same_case.got_worse(baseline, run(wrong_under(1), seed=1, seeds=[0]))
+
+
+def test_a_known_case_that_now_has_no_memory_withholds_valid():
+    broken = wrong_under(1)
+    witnesses = {"forward": same_case.to_retry(run(broken, seed=1).outcome)}
+
+    def crowded(x):
+        if broken(x) is x:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        if len(x) == 5:
+            raise Unjudgeable("too short")
+        return -x
+
+    assert judge([run(crowded).outcome]).verdict == "valid"
+    assert judge([run(crowded, witnesses=witnesses).outcome]).verdict == "inconclusive"

@@ -46,6 +46,8 @@ class Ledger:
         self.still_finding = False
         self.reached: dict[Direction, set[str]] = defaultdict(set)  # by exploring
         self.picked: set[Hashable] = set()  # kernels, and kinds of them, that have a case
+        # Draws that ran out of memory, and so may have kernels that no case has.
+        self.starved: list[tuple[Case, CasePlan, Direction]] = []
         self._names = names
         self._launches = launches.on(device)
         self._kernels: dict[Hashable, list[str]] = {}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from opmatrix_core.outcomes import OUT_OF_MEMORY
 from opmatrix_core.policy import DEFAULT
 
 RANDOM = "random output"
@@ -64,3 +65,7 @@ class Measurement:
     @property
     def failed(self) -> bool:
         return bool(self.mismatch) or self.excess > DEFAULT.margin
+
+    @property
+    def starved(self) -> bool:
+        return self.message == OUT_OF_MEMORY

@@ -33,8 +33,8 @@ class Run:
     execution: Execution | None = None  # None where there is nothing to look into
 
     @property
-    def starved(self) -> bool:
-        return any(one.message == OUT_OF_MEMORY for one in self.found.values())
+    def starved(self) -> set[Direction]:
+        return {direction for direction, one in self.found.items() if one.starved}
 
 
 def drawer_for(maker: CaseMaker, case: Case) -> Drawer:

@@ -6,17 +6,7 @@ from dataclasses import dataclass, field
 
 from opmatrix_core.figures import Figures, State, pack, tag
 from opmatrix_core.harm import weight
-from opmatrix_core.outcomes import (
-    ORDINARY,
-    OUT_OF_MEMORY,
-    Allowed,
-    Case,
-    Harm,
-    Outcome,
-    Point,
-    Rarity,
-    Sweep,
-)
+from opmatrix_core.outcomes import ORDINARY, Allowed, Case, Harm, Outcome, Point, Rarity, Sweep
 from opmatrix_core.policy import WIDEST
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.judge.execution import Execution
@@ -78,7 +68,7 @@ class Tally:
         figures = [measured.measurement for measured in judged]
         unexplained = unjudged or ([] if judged or refused else self.having(Status.SKIPPED))
         underived = bool(self.having(Status.NO_GRADIENT)) and not (judged or refused or unjudged)
-        starved = [x for x in unjudged if x.measurement.message == OUT_OF_MEMORY]
+        starved = [x for x in unjudged if x.measurement.starved]
         stopped = (*crashed, *refused)
         return Outcome(
             family=self.family,

@@ -1,11 +1,16 @@
 """The search for kernels: on a made-up library that names its own, and on a card."""
 
+import math
+from dataclasses import replace
+from itertools import islice
+
 import pytest
 import torch
 
 from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Casualty
-from opmatrix_kernels.cases.search import excerpts
+from opmatrix_kernels.cases.maker import CaseMaker
+from opmatrix_kernels.cases.search import excerpts, products
 from opmatrix_kernels.devices import launches
 from opmatrix_kernels.op import Op, Sample
 from opmatrix_kernels.ops import opinfo
@@ -85,6 +90,29 @@ def test_a_draw_that_crashed_is_reported_and_not_run_again(profiled):
     found = results(op, casualties=[casualty], watch=lambda *place: seen.append(place))["forward"]
     assert outcome(found, "kernels").stopped == lethal
     assert (lethal, "forward") not in seen
+
+
+def test_a_draw_that_has_no_memory_withholds_valid(profiled):
+    sound = library("")
+
+    def crowded(x):
+        if x.dtype == torch.bfloat16 and x.shape[1] >= 2048:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return sound.fn(x)
+
+    assert judge(results(sound)["forward"].outcomes).verdict == "valid"
+    found = judge(results(replace(sound, fn=crowded, reference=crowded))["forward"].outcomes)
+    assert found.verdict == "inconclusive"
+    assert "out of memory" in found.summary
+
+
+@pytest.mark.parametrize(("name", "always"), [("mm", True), ("nn.functional.bilinear", False)])
+def test_a_real_product_gets_no_gradient_that_would_fill_a_card(name, always):
+    maker = CaseMaker(opinfo.op(name), torch.bfloat16, "cpu", 0, lambda case, stage: None)
+    points = list(islice(products.steered(maker, list(maker.spaces.values()), 2**36), 40))
+    vast = [point.grad for point in points if math.prod(point.sizes) > 2**30]
+    assert vast
+    assert set(vast) == {always}
 
 
 def test_no_kernel_is_named_once_the_profiler_has_lost_a_marker():

@@ -10,17 +10,10 @@ from opmatrix_kernels.devices import errors
 from opmatrix_kernels.op import Sample, Unjudgeable
 from opmatrix_kernels.oracle import float64
 from tests.kernels.judge.judging import DEVICES, judgements, op_of, op_on
+from tests.kernels.judge.planted import double, vector, with_backward
 
 NO_MEMORY = torch.OutOfMemoryError("CUDA out of memory.")
 LARGE = 1000
-
-
-def double(x):
-    return x * 2
-
-
-def vector(n):
-    return [torch.randn(n)]
 
 
 def failing(error, when=lambda x: x.numel() >= LARGE, fn=double):
@@ -95,3 +88,14 @@ def test_a_vague_library_error_is_a_refusal_only_on_a_card_with_room(monkeypatch
     error = RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
     op = op_on(failing(error), double, lambda: vector(LARGE))
     assert judgements(op, depth="quick")["forward"].verdict == verdict
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("factor", "verdict"), [(2, "valid"), (3, "limited")])
+def test_a_gradient_that_never_fits_costs_the_forward_pass_nothing(device, factor, verdict):
+    def forward(x):
+        return x * (factor if x.numel() >= LARGE else 2)
+
+    kernel = with_backward(forward, lambda grad, x: failing(NO_MEMORY)(grad))
+    found = judgements(op_of(kernel, double, vector), device)
+    assert (found["forward"].verdict, found["backward"].verdict) == (verdict, "inconclusive")

@@ -35,7 +35,8 @@ def explore(maker: CaseMaker, points: Iterable[Point]) -> Reached:
         plan = CasePlan(point.variant, point.make, backward=bool(point.grad), call=point.space.call)
         if (case := plan.case(maker.family, maker.seed)) not in maker.lethal:
             cases[point] = case
-            _launch(maker, plan, case, Blank(maker.device))
+            starved = _launch(maker, plan, case, Blank(maker.device))
+            ledger.starved += [(case, plan, direction) for direction in starved]
     if not cases:
         return {}
     kernels = dict(ledger.read())
@@ -138,8 +139,12 @@ def kernels_of(maker: CaseMaker, plan: CasePlan, case: Case, direction: Directio
     return maker.ledger.by_suspicion(direction, kernels)
 
 
-def _launch(maker: CaseMaker, plan: CasePlan, case: Case, drawer: Drawer) -> None:
-    """After a lost runner it waits for each stage, so that the next loss is pinned on its case."""
+def _launch(maker: CaseMaker, plan: CasePlan, case: Case, drawer: Drawer) -> list[Direction]:
+    """Gives the directions that there was no memory for.
+
+    After a lost runner it waits for each stage, so that the next loss is pinned on its case.
+    """
+    waiting = list(DIRECTIONS if plan.backward else DIRECTIONS[:1])
     careful = any(other.family == case.family for other in maker.lethal)
 
     def begin(direction: Direction | None) -> None:
@@ -149,19 +154,21 @@ def _launch(maker: CaseMaker, plan: CasePlan, case: Case, drawer: Drawer) -> Non
         maker.ledger.mark(direction and (case, direction, drawer.blank))
 
     # To hand each backward pass to another thread would take longer than the pass.
-    with Recoverable(), torch.autograd.set_multithreading_enabled(False):
+    with (attempt := Recoverable()), torch.autograd.set_multithreading_enabled(False):
         begin(None)
         sample = plan.make(drawer, case.size or 0)
         sample = sample if drawer.blank else calls.fresh(sample)
         with plan.setting():
             begin("forward")
             outputs = calls.forward((plan.op or maker.op).fn, sample)
+            waiting.remove("forward")
             begin(None)
             wanted = [i for i, x in enumerate(outputs) if x.requires_grad and plan.backward]
             if upstream := {i: plan.upstream_for(outputs[i], drawer) for i in wanted}:
                 begin("backward")
                 calls.backward(outputs, sample, upstream)
     begin(None)
+    return waiting if attempt.out_of_memory else []
 
 
 def _work(maker: CaseMaker, point: Point) -> float:

@@ -8,6 +8,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -19,8 +20,11 @@ from opmatrix_kernels.cases.search import budgets, chance, designs
 from opmatrix_kernels.cases.search.points import Point
 from opmatrix_kernels.cases.spaces.space import Space
 from opmatrix_kernels.cases.spaces.traces import Trace
+from opmatrix_kernels.ops.aten import Kind
 
 _OPS = ("mm", "addmm", "bmm", "baddbmm")
+# The gradient of a nested product holds all of its terms in memory. Past these, it is not taken.
+_MOST_TERMS = 1 << 27
 
 
 class Product(NamedTuple):
@@ -43,17 +47,16 @@ def steered(maker: CaseMaker, spaces: list[Space], limit: float) -> Iterator[Poi
         Product(*(n if n == 1 else chance.near(n, rng) for n in x)) for x in itertools.cycle(real)
     )
     rest = space.least(1)
+    nested = space.trace and Kind.NESTS in space.trace.traits.kinds
     for product in itertools.chain(real, near):
         wanted = {dial: getattr(product, role) for role, dial in roles.items()}
         sizes = chance.fitted(maker, space, list(designs.having(space, rest, wanted)), limit)
         if sizes is None:
             return
+        terms = math.prod(sizes[dial] for dial in roles.values())
+        point = Point(space, sizes, grad=int(not nested or terms <= _MOST_TERMS))
         turned = rng.choice([None, *space.domains])
-        yield (
-            Point(space, sizes)
-            if turned is None
-            else Point(space, sizes, "normal", "column-major", turned)
-        )
+        yield point if turned is None else replace(point, layout="column-major", target=turned)
 
 
 def _roles(space: Space) -> dict[str, int]:
