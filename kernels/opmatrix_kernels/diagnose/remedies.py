@@ -23,6 +23,11 @@ from opmatrix_kernels.ops import calls
 
 Function = Callable[..., Any]
 
+# A racy kernel may pass by luck. So the changed op and the plain one take turns, until the plain
+# one has failed so many times, and the changed one must pass at every turn.
+_FAILURES = 4
+_TURNS = 16
+
 
 def _upcast(fn: Function, dtype: torch.dtype) -> Function:
     def wrapped(*args: Any, **kwargs: Any) -> list[Tensor]:
@@ -86,13 +91,23 @@ def that_work(
     if not (execution and execution.fails_alike(direction, op.fn, plan.setting)):
         return []
 
+    def holds(fn: Function, setting: Setting) -> bool:
+        failures = 0
+        for _ in range(_TURNS):
+            if execution.fails_alike(direction, fn, setting):
+                return False
+            failures += execution.fails_alike(direction, op.fn, plan.setting)
+            if failures == _FAILURES:
+                return True
+        return False
+
     def fixed(fn: Function, setting: Setting | None = None) -> bool:
         @contextmanager
         def both() -> Iterator[None]:
             with plan.setting(), (setting or plan.setting)():
                 yield
 
-        if execution.fails_alike(direction, fn, both):
+        if not holds(fn, both):
             return False
         changed = replace(plan, setting=both)
         run = one_case.only(direction, maker, changed, failure.case, replace(op, fn=fn))
