@@ -36,20 +36,20 @@ def by_cell(files: list[Path]) -> dict[current.Key, list[Cell]]:
 
 
 def add(exports: list[Path], without: list[str]) -> None:
-    old_files = sorted(shipped.FOLDER.glob("*.opmatrix"))
-    new = {key: runs for key, runs in by_cell(exports).items() if runs[0].op not in without}
-    files = defaultdict(list)
-    for _, runs in sorted((by_cell(old_files) | new).items()):
-        files[file_for(runs[0].target)] += runs
-    for file, cells in files.items():
+    """Writes only the files that get a result, since git keeps every version of a file whole."""
+    files: dict[Path, dict[current.Key, list[Cell]]] = defaultdict(dict)
+    for key, runs in by_cell(exports).items():
+        if runs[0].op not in without:
+            files[file_for(runs[0].target)][key] = runs
+    for file, new in files.items():
+        old = by_cell([file] if file.exists() else [])
+        cells = [cell for _, runs in sorted((old | new).items()) for cell in runs]
         with file.open("w+b") as out:
             archive.write(out, cells, zipfile.ZIP_LZMA)
         print(f"{file.name}: {file.stat().st_size:,} bytes")
         kinds = Counter((c.dtype, c.target.backend_version, c.provenance.judge) for c in cells)
         for (dtype, version, judge), count in sorted(kinds.items()):
             print(f"  {count:6,} {dtype} {version}{' (old judge)' * judges.is_old(judge)}")
-    for file in set(old_files) - set(files):
-        file.unlink()
 
 
 def main(exports: list[Path], without: list[str]) -> None:
