@@ -3,7 +3,8 @@
     python benchmarks/remeasure.py cpu|cuda FOLDER [--backend NAME...] [--case-timeout SECONDS]
 
 Each job is exported to the folder as soon as it is over, for `ship.py`. Results that the folder
-already holds are not run again, so the work can be spread over several sittings.
+already holds are not run again, so the work can be spread over several sittings. Those that ran out
+of memory are, and they then have the card nearly to themselves.
 """
 
 import argparse
@@ -21,7 +22,9 @@ from pathlib import Path
 from opmatrix import Client
 from opmatrix.local_service import running_url
 from opmatrix_core import judges, lineage
+from opmatrix_core.cells import Cell
 from opmatrix_core.nouns import Evidence, Target
+from opmatrix_core.outcomes import OUT_OF_MEMORY
 from opmatrix_core.settings import Settings
 from opmatrix_service.results import archive, shipped
 
@@ -33,21 +36,32 @@ def place(target: Target) -> Place:
     return *lineage.line(target), target.backend_version
 
 
+def finished(export: Path) -> set[tuple[Place, str, str]]:
+    tasks, again = set(), set()
+    for cell in archive.Archive(export):
+        tasks.add(task := (place(cell.target), cell.dtype, cell.op))
+        if is_due(cell):
+            again.add(task)
+    return tasks - again
+
+
+def is_due(cell: Cell) -> bool:
+    starved = any(outcome.reason == OUT_OF_MEMORY for outcome in cell.outcomes)
+    return starved or judges.is_old(cell.provenance.judge)
+
+
 def waiting(device: str, folder: Path) -> dict[tuple[str, bool], Work]:
     """By backend, since each takes its own share of a card's memory.
 
     Ops that hang are apart too, because a kernel that spins slows every other runner on its card.
     """
-    fresh = (cell for file in folder.glob("*.opmatrix") for cell in archive.Archive(file))
-    done = {
-        (place(x.target), x.dtype, x.op) for x in fresh if not judges.is_old(x.provenance.judge)
-    }
+    done = {task for file in folder.glob("*.opmatrix") for task in finished(file)}
     hangs: dict[tuple[str, str, str, Place, str], bool] = defaultdict(bool)
     for file in shipped.FOLDER.glob("*.opmatrix"):
         for cell in archive.Archive(file):
             target, origin = cell.target, cell.provenance
             needs = "cpu" if target.evidence is Evidence.COMPILED else target.device
-            due = judges.is_old(origin.judge) and (place(target), cell.dtype, cell.op) not in done
+            due = is_due(cell) and (place(target), cell.dtype, cell.op) not in done
             if due and needs == device:
                 task = target.backend, cell.dtype, origin.depth, place(target), cell.op
                 hangs[task] |= device == "cuda" and any("hung" in x.crash for x in cell.outcomes)
