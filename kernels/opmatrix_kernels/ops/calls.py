@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opmatrix_kernels import trees
-from opmatrix_kernels.devices.host_copies import nearest, storage_of
+from opmatrix_kernels.devices.host_copies import nearest, placed, storage_of
 from opmatrix_kernels.op import Sample
 from opmatrix_kernels.private import is_zero_tensor, run_backward
 
@@ -21,6 +21,16 @@ def is_packed(tensor: Tensor) -> bool:
     """Contiguous, and the whole of its storage."""
     dense = tensor.layout == torch.strided and tensor.is_contiguous()
     return dense and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """The same values in the plainest layout. It may be the tensor itself."""
+    if tensor.layout != torch.strided or is_packed(tensor):
+        return tensor
+    # PyTorch cannot transpose every format of one byte.
+    codes = nearest(tensor).view(torch.uint8) if tensor.itemsize == 1 else nearest(tensor)
+    values = codes.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+    return placed(values, tensor.device).requires_grad_(tensor.requires_grad)
 
 
 def convert(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:

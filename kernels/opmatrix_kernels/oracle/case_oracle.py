@@ -1,4 +1,8 @@
-"""The oracle of one case: on which device it runs, on which inputs, and why there may be none."""
+"""The oracle of one case: on which device it runs, on which inputs, and why there may be none.
+
+It gets its inputs and upstream gradients packed, since a kernel that misreads a layout does so in
+float64 too. An op that cannot be resized keeps its inputs as they are: it may read the raw storage.
+"""
 
 from functools import cached_property
 
@@ -16,7 +20,8 @@ class CaseOracle:
     def __init__(self, op: Op, sample: Sample, heavy: bool, guarded: bool) -> None:
         """`heavy` is as in `CasePlan`, and `guarded` as in `CaseMaker`."""
         self._op, self._given, self._heavy, self._guarded = op, sample, heavy, guarded
-        self.sample = _unshared(sample) if op.resizable else sample
+        repacked = op.resizable and not all(map(calls.is_packed, sample.tensors))
+        self.sample = sample.map(lambda _, x: calls.packed(x)) if repacked else sample
         self.excuse = ""  # why `reference` is None
         self._learnt = False
 
@@ -38,6 +43,7 @@ class CaseOracle:
 
     def gradients(self, upstream: calls.Upstream) -> list[Tensor]:
         assert self.reference
+        upstream = {i: calls.packed(x) for i, x in upstream.items()}
         if self.reference.device:  # some gradients exist on a GPU alone
             with Recoverable():
                 return self.reference.gradients(upstream)
@@ -48,8 +54,8 @@ class CaseOracle:
         with Recoverable():
             assert self.reference
             device = self.reference.device
-            wide = calls.fresh(self._given, torch.float64, device)
-            weights = {i: calls.copied(x, device=device) for i, x in upstream.items()}
+            wide = calls.fresh(self.sample, torch.float64, device)
+            weights = {i: calls.copied(calls.packed(x), device=device) for i, x in upstream.items()}
             return gradient_holds(self._op.reference, wide, weights, self.reference.narrows)
         return None
 
@@ -71,18 +77,3 @@ class CaseOracle:
         assert attempt.error
         self.excuse = self.excuse or first_line(attempt.error)
         return None
-
-
-def _unshared(sample: Sample) -> Sample:
-    """A kernel that overruns an expanded tensor does so in float64 too.
-
-    Not for an op that cannot be resized, which may read the raw storage.
-    """
-
-    def expanded(x: Tensor) -> bool:
-        return x.layout == torch.strided and 0 in x.stride()
-
-    def unshare(_: int, x: Tensor) -> Tensor:
-        return x.detach().contiguous().requires_grad_(x.requires_grad) if expanded(x) else x
-
-    return sample.map(unshare) if any(map(expanded, sample.tensors)) else sample
