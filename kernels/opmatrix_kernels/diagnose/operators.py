@@ -76,7 +76,8 @@ class _Mending(Mode):
 
 
 def _widened(leaf: Any) -> Any:
-    """A copy, since the op may write to it."""
+    """A copy, since the op may write to it, and a packed one, as the oracle's inputs are."""
     if isinstance(leaf, Tensor):
-        return leaf.to(torch.float64 if leaf.is_floating_point() else leaf.dtype, copy=True)
+        wide = leaf.to(torch.float64 if leaf.is_floating_point() else leaf.dtype, copy=True)
+        return wide.contiguous() if wide.layout == torch.strided else wide
     return torch.float64 if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf

@@ -47,6 +47,7 @@ class Execution:
         """`guarded` is as in `CaseMaker`."""
         self.op, self.plan, self.sample, self.dtype = op, plan, sample, dtype
         self.upstream: dict[int, Tensor] = {}
+        self._weights: calls.Upstream = {}  # the same, but packed for the oracle
         self._drawer, self._announce = drawer, announce
         self._oracle = CaseOracle(op, sample, plan.heavy or plan.on_card, guarded)
         self._got = float64.Values([])
@@ -127,7 +128,7 @@ class Execution:
         if self.for_host:
             got = float64.Values(*(list(map(host_copies.nearest, got.of(d))) for d in DIRECTIONS))
         case = Reruns(
-            self.op, precision, self._oracle.sample, self.upstream, reference, got, expected
+            self.op, precision, self._oracle.sample, self._weights, reference, got, expected
         )
         defined = self._defined()
         # Where a family has made up the wide inputs, nobody has promised a wide result.
@@ -195,7 +196,7 @@ class Execution:
 
     def oracle_gradient_holds(self) -> bool | None:
         self._announce("oracle")
-        return self._oracle.gradient_holds(self.upstream)
+        return self._oracle.gradient_holds(self._weights)
 
     def _stopped_forward(self, ran: Recoverable, backward: bool) -> Found:
         stop = _stopped(ran)
@@ -236,7 +237,8 @@ class Execution:
         precise = Recoverable()
         if reference and expected is not None:
             with precise:
-                expected += self._oracle.gradients(self.upstream)
+                self._weights = {i: calls.packed(x) for i, x in self.upstream.items()}
+                expected += self._oracle.gradients(self._weights)
         ran = Recoverable()
         with ran, self.plan.setting():
             self._got.gradients = self._gradients(inputs, outputs)

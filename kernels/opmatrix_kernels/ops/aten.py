@@ -16,6 +16,7 @@ class Kind(Enum):
     ALLOCATES = auto()  # gives memory, and no values
     MOVES = auto()  # copies, converts or selects values
     STAYS = auto()  # a view or a move that leaves each element in its place, or fills them all
+    RESTRIDES = auto()  # addresses its input's storage, so that a layout has a meaning
     INDEXES = auto()  # moves them by index or by mask
     OVERWRITES = auto()  # writes by index. With a repeated index, any of the writes may win.
     DECIDES = auto()  # compares, and gives truth values or counts
@@ -75,6 +76,7 @@ _TABLE = {
         alias detach lift_fresh lift_fresh_copy _to_copy copy fill zero scalar_tensor empty_like
         zeros_like ones_like full_like
     """,
+    Kind.RESTRIDES: "as_strided as_strided_copy as_strided_scatter resize resize_as",
     Kind.INDEXES: """
         index index_select index_fill gather take embedding masked_select masked_scatter
     """,

@@ -27,10 +27,13 @@ def packed(tensor: Tensor) -> Tensor:
     """The same values in the plainest layout. It may be the tensor itself."""
     if tensor.layout != torch.strided or is_packed(tensor):
         return tensor
-    # PyTorch cannot transpose every format of one byte.
-    codes = nearest(tensor).view(torch.uint8) if tensor.itemsize == 1 else nearest(tensor)
-    values = codes.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+    values = moved(nearest(tensor), lambda x: x.clone(memory_format=torch.contiguous_format))
     return placed(values, tensor.device).requires_grad_(tensor.requires_grad)
+
+
+def moved(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """PyTorch cannot index or transpose every format of one byte, so their codes are moved."""
+    return move(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).view(tensor.dtype)
 
 
 def convert(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:

@@ -23,7 +23,6 @@ class Traits:
     sums: bool = False  # some call may add up terms that cannot be seen from outside it
     kinked: bool = False  # the rounding of one step may carry a value across a later one's kink
     overwrites: bool = False
-    restrides: bool = False  # it addresses its input's storage, so a layout has a meaning
     random: bool = False
     writes: bool = False
     calls: int = 0  # that compute something
@@ -47,8 +46,8 @@ class Traits:
             self.random |= not all(map(torch.equal, before, _generators()))
         made = result if isinstance(result, list | tuple) else [result]
         self.tensors += len(made)
-        self.restrides |= name == "as_strided"
         if func.is_view:
+            self.kinds |= kinds & {Kind.RESTRIDES}
             self.elementwise &= Kind.STAYS in kinds
             return result
         self.kinds |= kinds | ({Kind.QUANTISES} if makes_codes(func, args, kwargs) else set())

@@ -1,7 +1,7 @@
 """The oracle of one case: on which device it runs, on which inputs, and why there may be none.
 
-It gets its inputs and upstream gradients packed, since a kernel that misreads a layout does so in
-float64 too. An op that cannot be resized keeps its inputs as they are: it may read the raw storage.
+It works on packed inputs, since a kernel that misreads a layout does so in float64 too. Only a
+reference that addresses their storage, or that refuses them packed, gets them as they were given.
 """
 
 from functools import cached_property
@@ -12,6 +12,7 @@ from torch import Tensor
 from opmatrix_kernels.devices.errors import Recoverable, first_line
 from opmatrix_kernels.op import Op, Sample
 from opmatrix_kernels.ops import calls
+from opmatrix_kernels.ops.aten import Kind
 from opmatrix_kernels.oracle import float64, limits
 from opmatrix_kernels.oracle.gradcheck import gradient_holds
 
@@ -20,13 +21,21 @@ class CaseOracle:
     def __init__(self, op: Op, sample: Sample, heavy: bool, guarded: bool) -> None:
         """`heavy` is as in `CasePlan`, and `guarded` as in `CaseMaker`."""
         self._op, self._given, self._heavy, self._guarded = op, sample, heavy, guarded
-        repacked = op.resizable and not all(map(calls.is_packed, sample.tensors))
+        repacked = not all(map(calls.is_packed, sample.tensors))
         self.sample = sample.map(lambda _, x: calls.packed(x)) if repacked else sample
         self.excuse = ""  # why `reference` is None
-        self._learnt = False
+        self._learnt = self._starved = False
 
     @cached_property
     def reference(self) -> float64.Reference | None:
+        run = self._placed()
+        needs_strides = Kind.RESTRIDES in run.traits.kinds if run else not self._starved
+        if needs_strides and self.sample is not self._given:
+            self.sample = self._given
+            return self._placed()
+        return run
+
+    def _placed(self) -> float64.Reference | None:
         """On the CPU for a small case, on the op's own device for a large one."""
         if not any(tensor.is_cuda for tensor in self.sample.tensors):
             return self._traced(None)
@@ -43,7 +52,6 @@ class CaseOracle:
 
     def gradients(self, upstream: calls.Upstream) -> list[Tensor]:
         assert self.reference
-        upstream = {i: calls.packed(x) for i, x in upstream.items()}
         if self.reference.device:  # some gradients exist on a GPU alone
             with Recoverable():
                 return self.reference.gradients(upstream)
@@ -55,7 +63,7 @@ class CaseOracle:
             assert self.reference
             device = self.reference.device
             wide = calls.fresh(self.sample, torch.float64, device)
-            weights = {i: calls.copied(calls.packed(x), device=device) for i, x in upstream.items()}
+            weights = {i: calls.copied(x, device=device) for i, x in upstream.items()}
             return gradient_holds(self._op.reference, wide, weights, self.reference.narrows)
         return None
 
@@ -70,10 +78,8 @@ class CaseOracle:
                 with Recoverable():
                     asked.learn(lambda: calls.forward(self._op.reference, calls.fresh(self.sample)))
                 return self._traced(device)
-            if run.traits.restrides and self.sample is not self._given:
-                self.sample = self._given
-                return self._traced(device)
             return run
         assert attempt.error
+        self._starved |= attempt.out_of_memory
         self.excuse = self.excuse or first_line(attempt.error)
         return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opmatrix_kernels.op import Sample
+from opmatrix_kernels.ops.calls import moved
 from opmatrix_kernels.ops.definitions import DEFINITIONS, dequantised
 from opmatrix_kernels.scan import sampling
 from opmatrix_kernels.scan.piece import BYTES_PER_ELEMENT, Formula, Piece, most
@@ -59,8 +60,7 @@ def _spread(length: int, kept: int, device: torch.device) -> Tensor:
 
 
 def _taken(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
-    codes = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    return codes.index_select(axis, places).view(tensor.dtype)
+    return moved(tensor, lambda x: x.index_select(axis, places))
 
 
 def _scales(scales: Any, operand: Tensor, axis: int, places: Tensor, grouped: bool) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from opmatrix_kernels import private
 from opmatrix_kernels.numbers.formats import TORCH_DTYPES, format_of
+from opmatrix_kernels.ops.calls import moved
 
 Values = NDArray[np.float32]
 
@@ -101,8 +102,7 @@ def sampled(tensors: Sequence[Tensor], count: int = 1024) -> list[Values]:
 def _some(tensor: Tensor, count: int) -> Tensor:
     if tensor.numel() <= count:
         return tensor.to(torch.float32, copy=True).reshape(-1)
-    codes = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    return codes.take(_places(tensor.numel(), count, tensor.device)).view(tensor.dtype).float()
+    return moved(tensor, lambda x: x.take(_places(x.numel(), count, x.device))).float()
 
 
 @lru_cache(256)

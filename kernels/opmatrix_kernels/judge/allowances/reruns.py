@@ -71,8 +71,8 @@ class Reruns:
 
     @cached_property
     def _upstream(self) -> calls.Upstream:
-        packed = {i: calls.packed(x) for i, x in self.weights.items()}  # as the oracle's are
-        return {i: calls.copied(x, torch.float64, self.first.device) for i, x in packed.items()}
+        device = self.first.device
+        return {i: calls.copied(x, torch.float64, device) for i, x in self.weights.items()}
 
     @cached_property
     def choices(self) -> Choices:
