@@ -23,6 +23,10 @@ class Policy(Model):
             outcome.mismatched or outcome.excess > self.margin or outcome.drift > self.drift
         )
 
+    def may_have_been_lucky(self, outcome: Outcome) -> bool:
+        """Whether another run of the same cases could well fail."""
+        return outcome.repeatable is False and outcome.excess > max(FLOOR, 0.75 * self.margin)
+
     def is_fault(self, outcome: Outcome) -> bool:
         """Whether the family has crashed or given wrong values."""
         return bool(outcome.crashed) or self.fails(outcome)
@@ -114,11 +118,11 @@ def _decide(
     if ordinary.refused:
         summary = f"{right}Refuses {counted(ordinary.refused, 'ordinary case')}: {ordinary.refusal}"
         return Verdict.LIMITED, summary, [ordinary]
-    return (*_without_fault(ordinary, outcomes, evidence), [])
+    return (*_without_fault(ordinary, outcomes, evidence, policy), [])
 
 
 def _without_fault(
-    ordinary: Outcome, outcomes: Sequence[Outcome], evidence: Evidence
+    ordinary: Outcome, outcomes: Sequence[Outcome], evidence: Evidence, policy: Policy
 ) -> tuple[Verdict, str]:
     if not outcomes:
         return Verdict.UNTESTED, "Nothing has run there."
@@ -154,6 +158,11 @@ def _without_fault(
     # The cases that a crowded card loses are the large ones, where a fault is likeliest.
     if any(o.reason == OUT_OF_MEMORY for o in unjudged):
         return Verdict.INCONCLUSIVE, f"{summary} Run it again with more free memory."
+    if close := next(filter(policy.may_have_been_lucky, outcomes), None):
+        return Verdict.INCONCLUSIVE, (
+            f"{summary} But its results vary from run to run, and on {close.family} inputs they"
+            " came close to the limit."
+        )
     return Verdict.VALID, summary
 
 

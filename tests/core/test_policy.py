@@ -25,6 +25,9 @@ def long(**figures):
         ([ordinary(), long(unjudged=1, reason="out of memory")], "inconclusive", "free memory"),
         ([ordinary(), long(excess=50, unjudged=1, reason="out of memory")], "limited", "long"),
         ([ordinary(), long(unjudged=1, reason="random output")], "valid", "Not judged: 1 case"),
+        ([ordinary(), long(excess=3.9, repeatable=False)], "inconclusive", "from run to run"),
+        ([ordinary(), long(excess=3.9, repeatable=True)], "valid", "Right on 7 cases"),
+        ([ordinary(excess=3.9), long(excess=3, repeatable=False)], "valid", "Right on 7 cases"),
         ([ordinary(drift=0.5)], "wrong", "biased by 0.50 ULP"),
         ([ordinary(mismatched=1, mismatch="nan in place of 1")], "wrong", "nan in place of 1"),
         (
