@@ -36,6 +36,7 @@ class Kind(Enum):
     INTERPOLATES = auto()  # with weights that it computes, and that add up to 1
     LOCATES = auto()  # finds where its inputs lie, in an image or among bins
     BINS = auto()  # locates them among bins, which are the axes of its result
+    LEAVES_GAPS = auto()  # its later results are a workspace, of which it writes only a part
     SOFTMAX = auto()
     COMPOUNDS = auto()  # may multiply many factors, so its elements differ vastly in size
     RESAMPLES = auto()  # takes the nearest element, by a scale
@@ -136,6 +137,7 @@ _TABLE = {
         fractional_max_pool3d _histogramdd_from_bin_cts _histogramdd_from_bin_tensors
     """,
     Kind.BINS: "histc histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors",
+    Kind.LEAVES_GAPS: "_ctc_loss",
     Kind.SOFTMAX: "_softmax _safe_softmax",
     Kind.COMPOUNDS: "prod cumprod logspace index_reduce scatter_reduce",
     Kind.RESAMPLES: " ".join(

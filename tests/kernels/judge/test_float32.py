@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opmatrix_core.formats import FORMATS
 from opmatrix_core.policy import judge
@@ -94,9 +95,26 @@ def test_a_sound_kernel_is_valid(name):
     assert forward.verdict == "valid", forward.summary
 
 
-def test_an_op_that_works_in_logarithms_is_held_to_float32_too():
+class Littered(TorchDispatchMode):
+    """Chooses what the memory held where CTC's workspace is not written: past each target's end."""
+
+    def __init__(self, litter):
+        super().__init__()
+        self.litter = litter
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket is torch.ops.aten._ctc_loss:
+            for row, length in zip(result[1], args[3], strict=True):
+                row[:, 2 * int(length) + 1 :] = self.litter
+        return result
+
+
+@pytest.mark.parametrize("litter", [0, 1e5, 1e30])
+def test_an_op_that_works_in_logarithms_is_held_to_float32_too(litter):
     def loss(scores, labels):
-        return F.ctc_loss(scores.log_softmax(-1), labels, [50] * 4, [20] * 4, reduction="sum")
+        lengths = [20, 5, 10, 15]
+        return F.ctc_loss(scores.log_softmax(-1), labels, [50] * 4, lengths, reduction="sum")
 
     def steep(scores, labels):
         return loss(scores, labels) + 0.02 * (scores - scores.detach()).sum()
@@ -104,8 +122,9 @@ def test_an_op_that_works_in_logarithms_is_held_to_float32_too():
     def inputs():
         return torch.randn(50, 4, 20), torch.randint(1, 20, (4, 20))
 
-    assert judged(loss, loss, inputs)["backward"].verdict == "valid"
-    assert judged(steep, loss, inputs)["backward"].verdict == "wrong"
+    with Littered(litter):
+        assert judged(loss, loss, inputs)["backward"].verdict == "valid"
+        assert judged(steep, loss, inputs)["backward"].verdict == "wrong"
 
 
 @pytest.mark.parametrize("points", [5000, 50_000])

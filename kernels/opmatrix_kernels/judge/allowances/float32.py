@@ -118,7 +118,8 @@ def _summed(noise: Noise, tested: bool, func: OpOverload, args: Arguments, kwarg
     for i, made in enumerate(writable(result)):
         if i and ((made == 0) | (made == 1)).all():  # a mask, kept for the backward pass
             continue
-        size = made.abs().clamp_(min=_hidden_terms(made, tensors) if hides else 0)
+        whole = not (i and Kind.LEAVES_GAPS in kinds)  # or its typical element may be stale memory
+        size = made.abs().clamp_(min=_hidden_terms(made, tensors) if hides and whole else 0)
         if i < len(sizes) and sizes[i].shape == made.shape:
             size = torch.fmax(size, sizes[i])
         if Kind.LOCATES in kinds:  # a pixel or a bin is a small share of the span
