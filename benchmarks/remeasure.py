@@ -4,7 +4,8 @@
 
 Each job is exported to the folder as soon as it is over, for `ship.py`. Results that the folder
 already holds are not run again, so the work can be spread over several sittings. Those that ran out
-of memory are, and they then have the card nearly to themselves.
+of memory are, and they then have the card nearly to themselves. Run nothing else on the machine
+meanwhile, because a case that waits too long for a core is lost as if it had hung.
 """
 
 import argparse
@@ -36,6 +37,10 @@ def place(target: Target) -> Place:
     return *lineage.line(target), target.backend_version
 
 
+def needs(target: Target) -> str:
+    return "cpu" if target.evidence is Evidence.COMPILED else target.device
+
+
 def finished(export: Path) -> set[tuple[Place, str, str]]:
     tasks, again = set(), set()
     for cell in archive.Archive(export):
@@ -60,9 +65,8 @@ def waiting(device: str, folder: Path) -> dict[tuple[str, bool], Work]:
     for file in shipped.FOLDER.glob("*.opmatrix"):
         for cell in archive.Archive(file):
             target, origin = cell.target, cell.provenance
-            needs = "cpu" if target.evidence is Evidence.COMPILED else target.device
             due = is_due(cell) and (place(target), cell.dtype, cell.op) not in done
-            if due and needs == device:
+            if due and needs(target) == device:
                 task = target.backend, cell.dtype, origin.depth, place(target), cell.op
                 hangs[task] |= device == "cuda" and any("hung" in x.crash for x in cell.outcomes)
     work: dict[tuple[str, bool], Work] = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
@@ -91,6 +95,15 @@ def served(*options: str) -> Iterator[Client]:
                 up.send_signal(signal.SIGINT)
 
 
+def recall_faults(client: Client, backend: str, device: str) -> None:
+    """The service tries a fault's own cases again, which a new judge's search may not draw."""
+    files = shipped.holding(lambda target: (target.backend, needs(target)) == (backend, device))
+    with tempfile.NamedTemporaryFile() as known:
+        archive.write(known, (c for file in files for c in file if c.judge().verdict.faulty))
+        known.flush()
+        client.import_(known.name)
+
+
 def run(client: Client, work: Work, folder: Path) -> None:
     offered = {place(x): x.key for worker in client.fleet().workers for x in worker.targets}
     jobs = []
@@ -117,6 +130,7 @@ def main(device: str, folder: Path, backend: list[str], case_timeout: float) -> 
             if (name, hangs) in work:
                 options = "--device", device, "--backend", name, "--case-timeout", str(seconds)
                 with served(*options) as client:
+                    recall_faults(client, name, device)
                     run(client, work[name, hangs], folder)
 
 
