@@ -4,8 +4,8 @@
 
 Each job is exported to the folder as soon as it is over, for `ship.py`. Results that the folder
 already holds are not run again, so the work can be spread over several sittings. Those that ran out
-of memory are, and they then have the card nearly to themselves. Run nothing else on the machine
-meanwhile, because a case that waits too long for a core is lost as if it had hung.
+of memory or time are, and they then have the card nearly to themselves. Run nothing else on the
+machine meanwhile, because a case that waits too long for a core is lost as if it had hung.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from opmatrix.local_service import running_url
 from opmatrix_core import judges, lineage
 from opmatrix_core.cells import Cell
 from opmatrix_core.nouns import Evidence, Target
-from opmatrix_core.outcomes import OUT_OF_MEMORY
+from opmatrix_core.outcomes import HUNG, shortage
 from opmatrix_core.settings import Settings
 from opmatrix_service.results import archive, shipped
 
@@ -51,8 +51,8 @@ def finished(export: Path) -> set[tuple[Place, str, str]]:
 
 
 def is_due(cell: Cell) -> bool:
-    starved = any(outcome.reason == OUT_OF_MEMORY for outcome in cell.outcomes)
-    return starved or judges.is_old(cell.provenance.judge)
+    lacking = any(shortage(outcome.reason) for outcome in cell.outcomes)
+    return lacking or judges.is_old(cell.provenance.judge)
 
 
 def waiting(device: str, folder: Path) -> dict[tuple[str, bool], Work]:
@@ -68,7 +68,7 @@ def waiting(device: str, folder: Path) -> dict[tuple[str, bool], Work]:
             due = is_due(cell) and (place(target), cell.dtype, cell.op) not in done
             if due and needs(target) == device:
                 task = target.backend, cell.dtype, origin.depth, place(target), cell.op
-                hangs[task] |= device == "cuda" and any("hung" in x.crash for x in cell.outcomes)
+                hangs[task] |= device == "cuda" and any(HUNG in x.crash for x in cell.outcomes)
     work: dict[tuple[str, bool], Work] = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
     for (backend, dtype, depth, where, op), hung in sorted(hangs.items()):
         work[backend, hung][dtype, depth][where].add(op)

@@ -12,9 +12,18 @@ from opmatrix_core.programs import Program
 ORDINARY = "ordinary"
 # Stands for a family while a reproducer is being recorded. A crash there costs no verdict.
 RECORDING = "recording"
-# A stored `Outcome.reason` that policies act on. It goes before any other reason of its family.
-OUT_OF_MEMORY = "out of memory"
 MOST_FAILING = 6  # cases of one family that later runs try again
+# Words in a stored `Outcome.reason` that policies act on.
+OUT_OF_MEMORY = "out of memory"
+KILLED = "perhaps for lack of memory"
+HUNG = "hung: no progress"
+
+
+def shortage(reason: str) -> str:
+    """What the machine lacked for a case, if anything. That goes before any other reason."""
+    if reason == OUT_OF_MEMORY or KILLED in reason:
+        return "free memory"
+    return "time" if HUNG in reason else ""
 
 
 class Case(Model):

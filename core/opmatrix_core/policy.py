@@ -6,7 +6,7 @@ from pydantic import Field
 
 from opmatrix_core import harm
 from opmatrix_core.nouns import Evidence, Model, Verdict
-from opmatrix_core.outcomes import ORDINARY, OUT_OF_MEMORY, Harm, Outcome
+from opmatrix_core.outcomes import ORDINARY, Harm, Outcome, shortage
 from opmatrix_core.phrases import counted
 
 # The judge does not work out an excess exactly below this, so no policy can be stricter.
@@ -155,9 +155,9 @@ def _without_fault(
         summary += f" Raises an error on some inputs in: {', '.join(declined)}."
     if evidence is Evidence.PTX:
         return Verdict.INCONCLUSIVE, f"{summary} That was this arch's code, but on a newer card."
-    # The cases that a crowded card loses are the large ones, where a fault is likeliest.
-    if any(o.reason == OUT_OF_MEMORY for o in unjudged):
-        return Verdict.INCONCLUSIVE, f"{summary} Run it again with more free memory."
+    # The cases that a crowded machine loses are the large ones, where a fault is likeliest.
+    if lacked := max((shortage(o.reason) for o in unjudged), default=""):
+        return Verdict.INCONCLUSIVE, f"{summary} Run it again with more {lacked}."
     if close := next(filter(policy.may_have_been_lucky, outcomes), None):
         return Verdict.INCONCLUSIVE, (
             f"{summary} But its results vary from run to run, and on {close.family} inputs they"

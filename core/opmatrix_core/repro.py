@@ -10,7 +10,7 @@ import textwrap
 from opmatrix_core.cells import Cell
 from opmatrix_core.errors import OpmatrixError
 from opmatrix_core.nouns import Direction, Dtype, Evidence, Target
-from opmatrix_core.outcomes import Outcome, Witness
+from opmatrix_core.outcomes import HUNG, Outcome, Witness
 from opmatrix_core.policy import DEFAULT
 from opmatrix_core.program_text import IN_FLOAT64, ON_DEVICE, definitions, literal
 from opmatrix_core.programs import Program
@@ -202,7 +202,7 @@ def _heading(cell: Cell, outcome: Outcome) -> list[str]:
 
 def _waited(outcome: Outcome) -> int:
     """Returns the seconds after which the worker called the case hung, or 0 if it did not."""
-    waited = re.search(r"no progress in (\d{1,6})", outcome.crash)
+    waited = re.search(rf"{HUNG} in (\d{{1,6}})", outcome.crash)
     return int(waited[1]) if waited else 0
 
 

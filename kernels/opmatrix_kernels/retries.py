@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from opmatrix_core import figures
 from opmatrix_core.figures import Figures, State
-from opmatrix_core.outcomes import MOST_FAILING, ORDINARY, OUT_OF_MEMORY, Case, Outcome, Result
+from opmatrix_core.outcomes import MOST_FAILING, ORDINARY, Case, Outcome, Result, shortage
 from opmatrix_core.policy import DEFAULT
 from opmatrix_core.tasks import Task
 
@@ -72,8 +72,8 @@ def _joined(outcome: Outcome, alone: Outcome | None, case: Case) -> Outcome:
     changes = {name: getattr(outcome, name) + getattr(alone, name) for name in _COUNTS}
     changes |= {name: max(getattr(outcome, name), getattr(alone, name)) for name in _WORST}
     changes |= {name: getattr(outcome, name) or getattr(alone, name) for name in _REASONS}
-    if alone.reason == OUT_OF_MEMORY:
-        changes["reason"] = OUT_OF_MEMORY
+    if shortage(alone.reason):
+        changes["reason"] = alone.reason
     if DEFAULT.fails(alone) and not DEFAULT.fails(outcome):
         changes |= {name: getattr(alone, name) for name in _FAILURE}
     if alone.crashed and not outcome.crashed:

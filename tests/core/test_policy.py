@@ -23,6 +23,11 @@ def long(**figures):
         ([ordinary(excess=4), long()], "valid", "Right on 7 cases in 2 families"),
         ([ordinary(excess=4.1)], "wrong", "on ordinary inputs"),
         ([ordinary(), long(unjudged=1, reason="out of memory")], "inconclusive", "free memory"),
+        (
+            [ordinary(), long(unjudged=1, reason="the oracle failed: hung: no progress in 9 s")],
+            "inconclusive",
+            "more time",
+        ),
         ([ordinary(), long(excess=50, unjudged=1, reason="out of memory")], "limited", "long"),
         ([ordinary(), long(unjudged=1, reason="random output")], "valid", "Not judged: 1 case"),
         ([ordinary(), long(excess=3.9, repeatable=False)], "inconclusive", "from run to run"),

@@ -57,7 +57,7 @@ def test_runner_stays_warm_through_noise_and_backend_errors(supervise, script):
 def test_crash_is_reproduced_in_a_fresh_process_and_costs_one_case(supervise, script, op, message):
     supervisor = supervise()
     (forward,), (backward,) = run(supervisor, op)
-    assert (forward.judged, forward.crashed) == (2, 0)
+    assert (forward.judged, forward.crashed) == (3, 0)
     assert (backward.judged, backward.crashed, backward.stopped.variant) == (2, 1, "1")
     assert message in backward.crash
     assert len({start.pid for start in script.starts()}) == 3

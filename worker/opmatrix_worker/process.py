@@ -14,7 +14,7 @@ from multiprocessing.reduction import send_handle
 
 import psutil
 
-from opmatrix_core.outcomes import Case
+from opmatrix_core.outcomes import HUNG, Case
 from opmatrix_core.tasks import Stage, Task
 from opmatrix_worker import runner
 from opmatrix_worker.lifeline import describe_exit
@@ -118,7 +118,7 @@ class RunnerProcess:
                 previous, position = position, self._marker.line()
                 still = still + TICK if position == previous else 0
                 if still > limit:
-                    raise self._death(f"hung: no progress in {limit:g} s")
+                    raise self._death(f"{HUNG} in {limit:g} s")
             if self._channel in heard:
                 return self._channel.recv_bytes()
         raise self._death()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from opmatrix_core.nouns import DIRECTIONS, Direction
-from opmatrix_core.outcomes import AHEAD, ORDINARY, RECORDING, Case, Outcome, Result
+from opmatrix_core.outcomes import AHEAD, KILLED, ORDINARY, RECORDING, Case, Outcome, Result
 from opmatrix_core.tasks import Casualty, Task
 from opmatrix_worker.messages import Launch, Ready, Reply, Role
 from opmatrix_worker.process import RunnerDied, RunnerProcess, Unwanted
@@ -161,7 +161,7 @@ class Supervisor:
 
 
 def _cause(death: RunnerDied) -> str:
-    return f"{death}, perhaps for lack of memory" if death.killed else str(death)
+    return f"{death}, {KILLED}" if death.killed else str(death)
 
 
 def _complete(task: Task, reply: Reply, reason: str = "") -> list[Result]:

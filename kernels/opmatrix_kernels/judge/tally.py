@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 
 from opmatrix_core.figures import Figures, State, pack, tag
 from opmatrix_core.harm import weight
-from opmatrix_core.outcomes import ORDINARY, Allowed, Case, Harm, Outcome, Point, Rarity, Sweep
+from opmatrix_core.outcomes import (
+    ORDINARY,
+    Allowed,
+    Case,
+    Harm,
+    Outcome,
+    Point,
+    Rarity,
+    Sweep,
+    shortage,
+)
 from opmatrix_core.policy import WIDEST
 from opmatrix_kernels.cases.plan import CasePlan
 from opmatrix_kernels.judge.execution import Execution
@@ -68,7 +78,7 @@ class Tally:
         figures = [measured.measurement for measured in judged]
         unexplained = unjudged or ([] if judged or refused else self.having(Status.SKIPPED))
         underived = bool(self.having(Status.NO_GRADIENT)) and not (judged or refused or unjudged)
-        starved = [x for x in unjudged if x.measurement.starved]
+        lost = [x for x in unjudged if shortage(x.measurement.message)]
         stopped = (*crashed, *refused)
         return Outcome(
             family=self.family,
@@ -78,7 +88,7 @@ class Tally:
             unjudged=len(unjudged),
             refusal=_commonest(refused),
             crash=_commonest(crashed),
-            reason=_commonest(starved or unexplained),
+            reason=_commonest(lost or unexplained),
             stopped=next((measured.case for measured in stopped), None),
             no_gradient=underived,
             excess=max((m.excess for m in figures), default=0),

@@ -21,15 +21,17 @@ class CaseOracle:
     def __init__(self, op: Op, sample: Sample, heavy: bool, guarded: bool) -> None:
         """`heavy` is as in `CasePlan`, and `guarded` as in `CaseMaker`."""
         self._op, self._given, self._heavy, self._guarded = op, sample, heavy, guarded
-        repacked = not all(map(calls.is_packed, sample.tensors))
+        repacked = any(map(calls.is_view, sample.tensors))
         self.sample = sample.map(lambda _, x: calls.packed(x)) if repacked else sample
         self.excuse = ""  # why `reference` is None
-        self._learnt = self._starved = False
+        self._learnt = False
 
     @cached_property
     def reference(self) -> float64.Reference | None:
+        before = Recoverable.shortages
         run = self._placed()
-        needs_strides = Kind.RESTRIDES in run.traits.kinds if run else not self._starved
+        starved = Recoverable.shortages > before
+        needs_strides = Kind.RESTRIDES in run.traits.kinds if run else not starved
         if needs_strides and self.sample is not self._given:
             self.sample = self._given
             return self._placed()
@@ -80,6 +82,5 @@ class CaseOracle:
                 return self._traced(device)
             return run
         assert attempt.error
-        self._starved |= attempt.out_of_memory
         self.excuse = self.excuse or first_line(attempt.error)
         return None

@@ -7,13 +7,13 @@ import torch
 from torch.nn import functional as F
 
 from opmatrix_core.families import DESCRIPTIONS
-from opmatrix_core.outcomes import AHEAD, Case
+from opmatrix_core.outcomes import AHEAD, HUNG, KILLED, Case
 from opmatrix_core.policy import judge
 from opmatrix_core.tasks import Casualty
 from opmatrix_kernels.cases import families
 from opmatrix_kernels.cases.maker import BUDGET, CaseMaker
 from opmatrix_kernels.judge import ahead
-from opmatrix_kernels.op import Sample
+from opmatrix_kernels.op import Op, Sample
 from opmatrix_kernels.ops import opinfo
 from opmatrix_kernels.oracle import float64
 from tests.kernels.judge.judging import DEVICES, judgements, op_of, op_on, results
@@ -162,6 +162,33 @@ def test_backward_may_start_from_a_rounded_complex_result():
     found = results(op, dtype="fp16", depth="quick")["backward"].outcomes
     assert judge(found).verdict == "valid"
     assert "saved-output" in [one.allowance for one in found[0].allowed]
+
+
+@pytest.mark.parametrize(
+    ("stage", "message", "verdict"),
+    [
+        ("oracle", f"{HUNG} in 9 s", "inconclusive"),
+        ("forward", f"{HUNG} in 9 s", "inconclusive"),
+        ("forward", f"Killed (signal 9), {KILLED}", "inconclusive"),
+        ("backward", f"{HUNG} in 9 s", "valid"),
+        ("oracle", "Segmentation fault (signal 11)", "valid"),
+    ],
+)
+def test_a_case_lost_to_a_busy_host_withholds_valid_among_other_reasons(stage, message, verdict):
+    def partial_reference(x):
+        if len(x) < 4:
+            raise NotImplementedError("no float64 form")
+        return double(x)
+
+    def samples(dtype, device):
+        return [Sample((torch.randn(n).to(dtype).requires_grad_(),)) for n in range(2, 8)]
+
+    op = Op("double", double, partial_reference, samples)
+    case = Case(family="ordinary", variant="5")
+    lost = Casualty(case=case, stage=stage, message=message, reproduced=False)
+    found = results(op, depth="quick", casualties=[lost])["forward"].outcomes
+    assert found[0].unjudged == (2 if stage == "backward" else 3)
+    assert judge(found).verdict == verdict
 
 
 def test_a_later_loss_in_a_cases_forward_pass_does_not_undo_its_backward_crash():

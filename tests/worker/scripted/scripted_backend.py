@@ -159,10 +159,12 @@ def run(task, device, watch):
 
 def result(task, direction, judged):
     crashes = [lost for lost in task.casualties if lost.reproduced and lost.stage == direction]
-    excused = [lost for lost in task.casualties if lost not in crashes]
+    # As in the judge, a case that has lost only its backward pass still runs forward.
+    spared = direction == "forward" and [x.stage for x in task.casualties] == ["backward"]
+    excused = [] if spared else [lost for lost in task.casualties if lost not in crashes]
     outcome = Outcome(
         family=ORDINARY,
-        judged=judged,
+        judged=judged + spared,
         mismatched=int(poisoned),
         crashed=len(crashes),
         crash="".join(lost.message for lost in crashes),
