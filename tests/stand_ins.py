@@ -37,6 +37,8 @@ KINDS = {
     "wrong": ("2", ""),
     "nan": ("'nan'", ""),
     "racy": ("2 if calls == 7 else 1", ""),
+    "seldom": ("2 if calls == 3000 else 1", ""),
+    "slow": ("1 if calls < 100 else missing()", "import time; time.monotonic = lambda: calls"),
     "refuses": ("missing()", ""),
     "older": ("1", "del ones"),
     "crashes": (_CRASH, ""),

@@ -31,8 +31,18 @@ _VARIABLE = re.compile(
 )
 _OTHER_ERRORS = ("AssertionError", "IndexError", "KeyError", "TypeError", "ValueError")
 _TRIES = 100  # of a kernel whose threads may race
-_REPLAYS = 20  # likewise, where each try is judged afresh
+_RACES = 10_000  # of one that was seen to vary, whose worst result may be rare
+_TRYING = 30  # seconds, after which no further try begins
+_REPLAYS = 20  # tries, where each is judged afresh
 _SECONDS = 600  # after which a case is given up
+# In a new process, a kernel that reads outside its tensors finds zeros or no memory at all. These
+# sizes fill one segment of each pool of torch's allocator, and the first part of each stays taken.
+# Bytes of 123 are large and finite in every float format.
+_LEFTOVERS = [
+    "# Leave other data around the tensors, as a long run does.",
+    "old = [torch.full([n << 20], 123, dtype=torch.uint8, device=device) for n in (1, 1, 2, 18)]",
+    "del old[1::2]",
+]
 _PROCESSOR = re.compile(r"(.*) (AVX512|AVX2|NO AVX|DEFAULT|SVE\d*|VSX|Z VECTOR)")
 # Libraries pick CPU kernels by instruction set, and can be held to a narrower one than they find.
 _PLAIN = {"ATEN_CPU_CAPABILITY": "default"}
@@ -102,10 +112,14 @@ def script(
         "right = same or 0 < abs(got - expected) <= allowed",
     ]
     if program.device == "cuda" or program.threads > 1 or not repeatable:
-        loop = f"for _ in range({_TRIES}):  # the result may differ from run to run"
-        attempt = [loop, *_indented([*attempt, "if not right:", "    break"])]
+        tries = _TRIES if repeatable else _RACES
+        attempt = [
+            f"end = time.monotonic() + {_TRYING}",
+            f"for _ in range({tries}):  # the result may differ from run to run",
+            *_indented([*attempt, "if not right or time.monotonic() > end:", "    break"]),
+        ]
     body = [
-        *_prepared(program, target),
+        *_prepared(program, target, *(_LEFTOVERS if program.device == "cuda" else [])),
         f"where = {tuple(witness.index)}",
         *_expected(program, witness.expected, allowed, target.card),
         f"allowed = {literal(allowed)}  # what honest rounding explains",
@@ -161,6 +175,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
     alone = witness and (outcome.mismatched or outcome.excess > DEFAULT.margin)
     case = outcome.stopped if _is_stop(outcome) else witness.case if witness and alone else None
     kind = "crashed" if outcome.crashed else "refused" if _is_stop(outcome) else "wrong"
+    may_race = cell.target.device == "cuda" or outcome.repeatable is False
     arguments = {
         "kind": kind,
         "backend": cell.target.backend,
@@ -172,7 +187,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
         "depth": cell.provenance.depth,
         "seed": cell.provenance.seed,
         "hung_after": _waited(outcome),
-        "tries": _REPLAYS if kind == "wrong" and case and outcome.repeatable is False else 1,
+        "tries": _REPLAYS if kind == "wrong" and case and may_race else 1,
     }
     lines = _machine(cell.target, cell.target.device)
     if cell.target.device == "cpu":
@@ -212,7 +227,7 @@ def _whole(heading: list[str], target: Target, body: list[str], waited: int = 0)
         "It exits with 1 while the fault is there, 0 once it is gone, and 125 if it cannot tell."
     )
     lines = [line for text in (*heading, codes) for line in _comment(text)]
-    used = ("base64", "multiprocessing", "os", "signal", "sys", "zlib")
+    used = ("base64", "multiprocessing", "os", "signal", "sys", "time", "zlib")
     main = [
         f"status = multiprocessing.RawValue('i', {CANNOT_TELL})",
         "child = multiprocessing.Process(target=check, args=[status])  # it may crash",
@@ -271,7 +286,7 @@ def _machine(target: Target, device: str) -> list[str]:
     return [*lines, f"if {differs}:", *_indented(note)]
 
 
-def _prepared(program: Program, target: Target) -> list[str]:
+def _prepared(program: Program, target: Target, *before_inputs: str) -> list[str]:
     lines = _machine(target, program.device)
     if program.device == "cpu":
         lines.append(f"torch.set_num_threads({program.threads})")
@@ -280,7 +295,7 @@ def _prepared(program: Program, target: Target) -> list[str]:
         lines.append(f"{flags} = {program.tf32}")
     if program.setting:
         lines.append(_SETTINGS[program.setting])
-    return [*lines, "", *definitions(program), ""]
+    return [*lines, *before_inputs, "", *definitions(program), ""]
 
 
 def _unless(condition: str, reason: str) -> list[str]:

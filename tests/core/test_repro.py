@@ -83,8 +83,21 @@ def test_a_script_exits_with_1_only_for_its_own_fault_and_125_if_it_cannot_tell(
     assert [run.stdout.splitlines()[-1] for run in runs] == [repro.LAST_LINES[c] for c in codes]
 
 
-def test_a_fault_that_comes_and_goes_is_tried_until_it_shows(tmp_path):
-    assert ran(tmp_path, "racy", stand_ins.wrong_value(repeatable=False)).returncode == 1
+@pytest.mark.parametrize("kind", ["racy", "seldom"])
+def test_a_fault_that_comes_and_goes_is_tried_until_it_shows(tmp_path, kind):
+    assert ran(tmp_path, kind, stand_ins.wrong_value(repeatable=False)).returncode == 1
+
+
+def test_a_kernel_that_takes_a_second_is_not_tried_for_hours(tmp_path):
+    assert ran(tmp_path, "slow", stand_ins.wrong_value(repeatable=False)).returncode == 0
+
+
+@pytest.mark.parametrize(("target", "again"), [(CPU, False), (GPU, True)])
+def test_a_replay_on_a_card_is_tried_again_although_its_fault_seemed_steady(target, again):
+    found = stand_ins.faulty(stand_ins.wrong_value(None, repeatable=True), target)
+    tree = ast.parse(repro.of(found, found.outcomes[1]))
+    (tries,) = (x.value.value for x in ast.walk(tree) if getattr(x, "arg", "") == "tries")
+    assert (tries > 1) == again
 
 
 def test_a_script_says_when_the_machine_is_not_the_one_that_found_the_fault(tmp_path_factory):

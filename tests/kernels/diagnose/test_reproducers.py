@@ -11,13 +11,14 @@ from torch.nn import functional
 
 from opmatrix_core import program_text, repro
 from opmatrix_core.outcomes import Case
-from opmatrix_core.programs import Program
+from opmatrix_core.programs import Program, Step
 from opmatrix_core.tasks import Casualty
 from opmatrix_kernels.diagnose.reproducers import _data
 from opmatrix_kernels.op import Op, Sample
 from opmatrix_kernels.ops import opinfo
-from tests.kernels.judge.judging import outcome, results
-from tests.made_up import CPU, cell
+from tests import stand_ins
+from tests.kernels.judge.judging import needs_gpu, outcome, results
+from tests.made_up import CPU, GPU, cell
 
 
 def too_large(x, gelu=functional.gelu):
@@ -158,3 +159,14 @@ def test_the_sign_of_a_nan_reaches_the_script():
     program = Program(device="cpu", inputs=[_data(bits.view(torch.float16))], steps=[], outputs=[0])
     exec("\n".join(program_text.definitions(program)), names := {"torch": torch, "device": "cpu"})
     assert torch.equal(names["x0"].view(torch.int16), bits)
+
+
+@pytest.mark.parametrize("length", [pytest.param(n, marks=needs_gpu) for n in (64, 1 << 20)])
+def test_a_fault_that_shows_only_in_used_memory_shows_in_a_new_process(tmp_path, length):
+    step = Step(function="torch.empty", args=[length], kwargs={"device": {"device": 0}}, results=1)
+    program = Program(device="cuda", inputs=[], steps=[step], outputs=[0], float64=False)
+    witness = stand_ins.wrong_value(program).witness
+    witness = witness.model_copy(update={"index": [length - 1], "expected": 0.0})
+    script = tmp_path / "fault.py"
+    script.write_text(repro.script("empty", "fp32", "forward", GPU, witness))
+    assert subprocess.run([sys.executable, script]).returncode == 1
