@@ -111,7 +111,7 @@ def script(
         "same = str(float(got)) == str(float(expected))  # NaN and the sign of zero count too",
         "right = same or 0 < abs(got - expected) <= allowed",
     ]
-    if program.device == "cuda" or program.threads > 1 or not repeatable:
+    if _may_race(program.device, program.threads, repeatable):
         tries = _TRIES if repeatable else _RACES
         attempt = [
             f"end = time.monotonic() + {_TRYING}",
@@ -128,6 +128,11 @@ def script(
         f"status.value = {RIGHT} if right else {WRONG}",
     ]
     return _whole([f"{op}, {dtype} {direction}, on {target}.", found], target, body)
+
+
+def _may_race(device: str, threads: int, repeatable: bool | None) -> bool:
+    """A kernel with several threads can seem steady in one run and vary in the next."""
+    return device == "cuda" or threads > 1 or repeatable is False
 
 
 def _expected(program: Program, recorded: float, allowed: float, card: str) -> list[str]:
@@ -175,7 +180,9 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
     alone = witness and (outcome.mismatched or outcome.excess > DEFAULT.margin)
     case = outcome.stopped if _is_stop(outcome) else witness.case if witness and alone else None
     kind = "crashed" if outcome.crashed else "refused" if _is_stop(outcome) else "wrong"
-    may_race = cell.target.device == "cuda" or outcome.repeatable is False
+    stated = re.match(r"(\d{1,4}) threads", cell.target.settings)
+    threads = int(stated[1]) if stated else 1
+    may_race = _may_race(cell.target.device, threads, outcome.repeatable)
     arguments = {
         "kind": kind,
         "backend": cell.target.backend,
@@ -191,8 +198,7 @@ def _replaying(cell: Cell, outcome: Outcome) -> str:
     }
     lines = _machine(cell.target, cell.target.device)
     if cell.target.device == "cpu":
-        threads = re.match(r"(\d{1,4}) threads", cell.target.settings)
-        lines.append(f"torch.set_num_threads({int(threads[1]) if threads else 1})")
+        lines.append(f"torch.set_num_threads({threads})")
     body = [
         *lines,
         "from opmatrix.replaying import replay",

@@ -92,8 +92,11 @@ def test_a_kernel_that_takes_a_second_is_not_tried_for_hours(tmp_path):
     assert ran(tmp_path, "slow", stand_ins.wrong_value(repeatable=False)).returncode == 0
 
 
-@pytest.mark.parametrize(("target", "again"), [(CPU, False), (GPU, True)])
-def test_a_replay_on_a_card_is_tried_again_although_its_fault_seemed_steady(target, again):
+@pytest.mark.parametrize(
+    ("target", "again"),
+    [(CPU, False), (CPU.model_copy(update={"settings": "4 threads"}), True), (GPU, True)],
+)
+def test_a_replay_with_several_threads_is_tried_again_although_it_seemed_steady(target, again):
     found = stand_ins.faulty(stand_ins.wrong_value(None, repeatable=True), target)
     tree = ast.parse(repro.of(found, found.outcomes[1]))
     (tries,) = (x.value.value for x in ast.walk(tree) if getattr(x, "arg", "") == "tries")
