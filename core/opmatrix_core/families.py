@@ -84,6 +84,9 @@ DESCRIPTIONS = {
         "Subnormals, signed zeros, infinities and signed NaN: flushed, dropped or turned into a "
         "number."
     ),
+    "two_lengths": (
+        "A long axis that becomes another long one: a position times a length wraps in 32 bits."
+    ),
     "unwritten": "New tensors start as NaN: an element that the kernel never writes shows.",
     "workloads": (
         "The calls of real training steps, at their own shapes and strides: a model's own kernels."

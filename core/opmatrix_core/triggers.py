@@ -22,7 +22,9 @@ _SHOWN_BY = {
     **dict.fromkeys(
         ("indices", "ratio", "contributions", "deterministic algorithms"), Trigger.CONTRIBUTIONS
     ),
-    **dict.fromkeys(("length", "long", "long_and_wide", "halves", "flat"), Trigger.LENGTH),
+    **dict.fromkeys(
+        ("length", "long", "long_and_wide", "halves", "flat", "two_lengths"), Trigger.LENGTH
+    ),
     Cause.PARTIAL_SUMS: Trigger.LENGTH,
     Cause.LAYOUT: Trigger.LAYOUT,
     "steps": Trigger.STEPS,

@@ -29,6 +29,8 @@ class CasePlan:
     optional: bool = False  # the op is free to refuse it
     heavy: bool = False  # it needs much of a card's memory, so runners take turns
     on_card: bool = False  # its oracle runs there whatever its size
+    # It looks for a fault that every dtype shares, so no run of the reference on a card excuses it.
+    host_decides: bool = False
     covers: int = 0  # the number of possible inputs, where the family's plans cover them all
     formula: str = ""  # the reference, as in `aten.FORMULAS`, for a column against a row
     setting: Setting = nullcontext  # around the code under test

@@ -127,9 +127,8 @@ class Execution:
         got = self._got
         if self.for_host:
             got = float64.Values(*(list(map(host_copies.nearest, got.of(d))) for d in DIRECTIONS))
-        case = Reruns(
-            self.op, precision, self._oracle.sample, self._weights, reference, got, expected
-        )
+        sample, hosted = self._oracle.sample, self.plan.host_decides and bool(reference.device)
+        case = Reruns(self.op, precision, sample, self._weights, reference, got, expected, hosted)
         defined = self._defined()
         # Where a family has made up the wide inputs, nobody has promised a wide result.
         self._compared = tensors.paired(case, None if self.plan.optional else defined)

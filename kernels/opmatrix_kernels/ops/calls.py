@@ -23,14 +23,14 @@ def is_packed(tensor: Tensor) -> bool:
     return dense and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-def is_view(tensor: Tensor) -> bool:
+def needs_strides(tensor: Tensor) -> bool:
     """Whether it takes strides or an offset to find its values. A sparse tensor has neither."""
     return tensor.layout == torch.strided and not is_packed(tensor)
 
 
 def packed(tensor: Tensor) -> Tensor:
     """The same values in the plainest layout. It may be the tensor itself."""
-    if not is_view(tensor):
+    if not needs_strides(tensor):
         return tensor
     values = moved(nearest(tensor), lambda x: x.clone(memory_format=torch.contiguous_format))
     return placed(values, tensor.device).requires_grad_(tensor.requires_grad)
@@ -43,7 +43,7 @@ def moved(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
 
 def convert(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """Map the values elementwise, keeping strides and offset: they are part of the case."""
-    if not is_view(tensor):
+    if not needs_strides(tensor):
         return change(tensor.detach())
     changed = change(storage_of(tensor))
     return changed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -21,7 +21,7 @@ class CaseOracle:
     def __init__(self, op: Op, sample: Sample, heavy: bool, guarded: bool) -> None:
         """`heavy` is as in `CasePlan`, and `guarded` as in `CaseMaker`."""
         self._op, self._given, self._heavy, self._guarded = op, sample, heavy, guarded
-        repacked = any(map(calls.is_view, sample.tensors))
+        repacked = any(map(calls.needs_strides, sample.tensors))
         self.sample = sample.map(lambda _, x: calls.packed(x)) if repacked else sample
         self.excuse = ""  # why `reference` is None
         self._learnt = False
@@ -31,8 +31,8 @@ class CaseOracle:
         before = Recoverable.shortages
         run = self._placed()
         starved = Recoverable.shortages > before
-        needs_strides = Kind.RESTRIDES in run.traits.kinds if run else not starved
-        if needs_strides and self.sample is not self._given:
+        restrides = Kind.RESTRIDES in run.traits.kinds if run else not starved
+        if restrides and self.sample is not self._given:
             self.sample = self._given
             return self._placed()
         return run

@@ -80,6 +80,15 @@ def by_blocks(weights, values):
     return sum(part @ rows for part, rows in pairs)
 
 
+def resampled(counter):
+    def nearest(x):
+        old = x.shape[-1]
+        new = 3 * old // 2
+        return x[:, (torch.arange(new, dtype=counter) * old // new).clamp(0, old - 1)]
+
+    return nearest
+
+
 X, PAIR = (R(6, 32),), (R(8, 16), R(8, 16))
 # name: the kernel, its reference, an example, and the family that must find the fault.
 FAULTY = {
@@ -106,6 +115,7 @@ FAULTY = {
         (R(4, 24), R(24, 8)),
         "long_and_wide",
     ),
+    "32-bit position": (resampled(torch.int32), resampled(torch.int64), X, "two_lengths"),
     "zero row": (fused(unit_rows(0)), unit_rows(1e-30), X, "plain_rows"),
     "masked block": (fused(blockwise_log_sum), log_sum, X, "masked_blocks"),
     "frozen input": (SkipsAFactor, torch.mul, PAIR, "frozen"),
@@ -131,6 +141,12 @@ def test_a_fault_that_an_example_does_not_show_is_found(name, only_families):
     only_families(family)
     report = opmatrix.check(fn, reference, inputs)
     assert {*report.forward.failing, *report.backward.failing} == {family}
+
+
+def test_a_resampler_that_counts_in_64_bits_is_valid_at_two_long_lengths(only_families):
+    only_families("two_lengths")
+    report = opmatrix.check(fused(resampled(torch.int64)), resampled(torch.int64), X)
+    assert (report.forward.verdict, report.backward.verdict) == ("valid", "valid")
 
 
 @pytest.mark.parametrize(("shift", "verdict"), [(0, "valid"), (0.25, "wrong")])

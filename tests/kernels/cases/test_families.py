@@ -64,6 +64,35 @@ def test_a_known_fault_is_found(device, name, dtype, direction, family, only_fam
     assert bool(witness.kernels) == (device == "cuda")
 
 
+def pools_in_32_bits(x, size):
+    """As a kernel that works out each window's start as position * length / size."""
+    pooled = torch.nn.functional.adaptive_avg_pool1d(x.cpu(), size)
+    starts = torch.arange(pooled.shape[-1], dtype=torch.int32) * x.shape[-1]
+    return (pooled * (starts >= 0)).to(x.device)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_a_length_that_an_argument_sets_is_made_long_beside_a_long_input(dtype, only_families):
+    only_families("two_lengths")
+    sound = opinfo.op(F + "adaptive_avg_pool1d")
+    for op, failing in ((sound, []), (replace(sound, fn=pools_in_32_bits), ["two_lengths"])):
+        result = results(op, dtype=dtype)["forward"]
+        assert outcome(result, "two_lengths").judged
+        assert list(judge(result.outcomes).failing) == failing
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(x, marks=needs_gpu) for x in ("bf16", "fp32")])
+def test_a_wrapped_position_is_not_excused_because_the_card_wraps_in_every_dtype(
+    dtype, only_families
+):
+    def pool(x, size):
+        return (pools_in_32_bits if x.is_cuda else torch.nn.functional.adaptive_avg_pool1d)(x, size)
+
+    only_families("two_lengths")
+    op = replace(opinfo.op(F + "adaptive_avg_pool1d"), fn=pool, reference=pool)
+    assert "two_lengths" in judge(results(op, "cuda", dtype)["forward"].outcomes).failing
+
+
 def test_a_script_draws_the_same_halves(only_families, tmp_path):
     only_families("halves")
     witness = outcome(results(opinfo.op("index_select"))["backward"], "halves").witness

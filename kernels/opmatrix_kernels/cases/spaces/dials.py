@@ -40,10 +40,20 @@ class Dial:
     move: Move | None = None
     # For a number such as a window's size, the dials that must be larger than it. None for axes.
     within: frozenset[int] | None = None
+    nudge: Move | None = None  # a number's `move`. It is apart, since no cost is a power of one.
 
     @property
     def tensors(self) -> set[int]:
         return {position for position, axis in self.slots if axis is not None}
+
+    @property
+    def lengthens(self) -> int | None:
+        """The one axis of the first output that grows with it, counted from the end."""
+        if not ((move := self.move or self.nudge) and move.before.shapes):
+            return None
+        shapes = (reversed(trace.shapes[0]) for trace in move[:2])
+        grown = [-1 - i for i, (old, new) in enumerate(zip(*shapes, strict=False)) if new > old]
+        return grown[0] if len(grown) == 1 else None
 
     def axes(self, position: int) -> list[int]:
         return sorted(axis for i, axis in self.slots if i == position and axis is not None)
@@ -129,7 +139,8 @@ def of_numbers(sample: Sample, axes: Sequence[Dial], attempt: Attempt) -> Iterat
             needed = (
                 i for i, x in enumerate(cramped) if not attempt(dials, [*x, 2 * _NO_AXIS - 1])
             )
-            yield replace(dial, within=frozenset(needed))
+            nudge = Move(first, second, (2 * _NO_AXIS - 1) / _NO_AXIS)
+            yield replace(dial, within=frozenset(needed), nudge=nudge)
 
 
 def axes(sample: Sample) -> list[Slot]:

@@ -36,7 +36,8 @@ def float32_too(case: Reruns) -> Iterator[Answer]:
     """The reference is as far off in float32, which is no fault of the dtype."""
     doubles = any(x.dtype is torch.float64 for x in case.native.tensors)
     if case.dtype is not torch.float32 and not doubles:
-        yield Answer(case.run(sample=case.native, dtype=torch.float32), between=True)
+        sample = case.sample if case.host_decides else case.native
+        yield Answer(case.run(sample=sample, dtype=torch.float32), between=True)
 
 
 @allowance("float32-inside", wait=3)

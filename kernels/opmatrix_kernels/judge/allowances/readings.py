@@ -58,5 +58,6 @@ def own_semantics(case: Reruns) -> Iterator[Answer]:
 def other_device(case: Reruns) -> Iterator[Answer]:
     """Float64 may differ between the CPU and the GPU, and a kernel may agree with either."""
     affordable = case.traits.elements <= 8 * SMALL  # for the CPU
-    if affordable and any(tensor.is_cuda for tensor in case.native.tensors):
+    on_card = any(tensor.is_cuda for tensor in case.native.tensors)
+    if affordable and on_card and not case.host_decides:
         yield Answer(case.run(sample=case.native, device=None if case.first.device else "cpu"))

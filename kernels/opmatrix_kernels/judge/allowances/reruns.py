@@ -34,6 +34,7 @@ class Reruns:
     first: float64.Reference
     got: Values
     expected: Values
+    host_decides: bool = False  # as in `CasePlan`, and the oracle did run on the host
     # The results in question are float32 ones, so what depends on a wide input stays wide.
     wide: bool = False
     # The flat indices of the elements that are still unexplained. The caller keeps them so.
