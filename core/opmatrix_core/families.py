@@ -51,6 +51,9 @@ DESCRIPTIONS = {
     "mixed_dtypes": (
         "Float32 parameters, or an operand of another dtype: converted wrongly, or not at all."
     ),
+    "odd_ratios": (
+        "Resampling at many ratios: a gradient goes to a neighbour of the element that was read."
+    ),
     "odd_sizes": "Odd sizes: the tail of a tile or of a vectorised loop is dropped or overrun.",
     "options": (
         "Each option of an op: it is ignored, or it selects a kernel with a fault of its own."

@@ -191,8 +191,11 @@ class CaseMaker:
                 )
         for name, sample in self._resizable() if self.op.free_axes or not self.only_recipes else ():
             if all(x.layout == torch.strided and not x.is_complex() for x in sample.tensors):
-                spaces[name] = Space(name, sample, self.op, self._free_domains(sample), self._trace)
+                spaces[name] = self.space_around(name, sample)
         return spaces
+
+    def space_around(self, name: str, sample: Sample) -> Space:
+        return Space(name, sample, self.op, self._free_domains(sample), self._trace)
 
     def space_of(self, call: Call, name: str = ASKED) -> Space:
         if (text := call.text) not in self._called:

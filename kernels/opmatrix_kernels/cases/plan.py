@@ -25,6 +25,7 @@ class CasePlan:
     whole: bool = False  # sizes are integers
     upstream: Spread = NORMAL
     upstream_layout: Layout | None = None
+    forward: bool = True  # False where the reference follows the kernel's forward pass
     backward: bool = True
     optional: bool = False  # the op is free to refuse it
     heavy: bool = False  # it needs much of a card's memory, so runners take turns

@@ -32,6 +32,8 @@ from opmatrix_kernels.ops import calls
 _MOST_VALUES = 1 << 22  # that no seed gives, so that they have to be packed
 _TRIES = 20  # for a kernel whose threads race
 _LONGEST = 400_000  # characters of packed values
+# One family's inputs are too large. The other's right answer depends on the build's forward pass.
+_UNWRITTEN = ("huge", "odd_ratios")
 _SETTINGS: dict[Any, Any] = {
     nullcontext: None,
     deterministic: "deterministic",
@@ -94,7 +96,7 @@ def _may_record(maker: CaseMaker, measured: MeasuredCase) -> bool:
     home = getattr(getattr(op.fn, "func", op.fn), "__module__", None) or ""
     plain = op.fn is op.reference or home.startswith(f"{ops.__name__}.")
     own = Case(family=RECORDING, variant=str(case), seed=case.seed)
-    if not plain or case.family == "huge" or own in maker.lethal:
+    if not plain or case.family in _UNWRITTEN or own in maker.lethal:
         return False
     maker.watch(own, "oracle")
     return True

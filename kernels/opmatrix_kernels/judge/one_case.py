@@ -61,7 +61,8 @@ class Launched:
             maker.watch(case, stage)
 
         self.execution: Execution | None = None
-        self._directions = DIRECTIONS if backward and plan.backward else DIRECTIONS[:1]
+        wanted = {"forward": plan.forward, "backward": backward and plan.backward}
+        self._directions = [direction for direction in DIRECTIONS if wanted[direction]]
         self._limits, self._attempt = limits.Limits(maker.dtype), Recoverable()
         self._found: Found | None = None  # where there is nothing left to measure
         self._starved = False

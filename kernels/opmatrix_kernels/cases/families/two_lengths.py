@@ -28,24 +28,13 @@ def plans(maker: CaseMaker) -> Iterator[CasePlan]:
 
 
 def _points(lengths: tuple[int, int], maker: CaseMaker, space: Space) -> Iterator[Point]:
-    for before, after in _resizings(space):
+    assert space.trace
+    # A product's lengths multiply its work too.
+    if space.products or space.trace.traits.kinds & _ROUNDING:
+        return
+    for before, after in designs.resizings(space):
         # With one dial for both, the op has a ratio of its own, which might land anywhere.
         if before != after or lengths == _FAR:
             choice = {after: lengths[1]} | {before: lengths[0]}
             for sizes in largest(maker, space, lean(maker, space, 1), [choice], 1.5):
                 yield Point(space, sizes)
-
-
-def _resizings(space: Space) -> Iterator[tuple[int, int]]:
-    """For each axis whose length the op changes, its dial in the input and that in the output."""
-    assert space.trace
-    # A product's lengths multiply its work too.
-    if not space.sample.tensors or space.products or space.trace.traits.kinds & _ROUNDING:
-        return
-    shape = space.sample.tensors[0].shape
-    inputs = {a - len(shape): i for i in designs.axes(space) for a in space.dials[i].axes(0)}
-    for after, dial in reversed(list(enumerate(space.dials))):
-        if (axis := dial.lengthens) is None or axis not in inputs:
-            continue
-        if inputs[axis] != after or space.trace.shapes[0][axis] != shape[axis]:
-            yield inputs[axis], after

@@ -40,6 +40,20 @@ def windows(space: Space) -> Iterator[tuple[int, int]]:
     return (pair for pair in pairs if space.shares_an_axis(*pair))
 
 
+def resizings(space: Space) -> Iterator[tuple[int, int]]:
+    """For each axis whose length the op changes, its dial in the input and that in the output."""
+    assert space.trace
+    if not space.sample.tensors:
+        return
+    shape = space.sample.tensors[0].shape
+    inputs = {a - len(shape): i for i in axes(space) for a in space.dials[i].axes(0)}
+    for after, dial in reversed(list(enumerate(space.dials))):
+        if (axis := dial.lengthens) is None or axis not in inputs:
+            continue
+        if inputs[axis] != after or space.trace.shapes[0][axis] != shape[axis]:
+            yield inputs[axis], after
+
+
 def lean_with_own_numbers(maker: CaseMaker, space: Space) -> Sizes:
     """Strides and paddings choose the kernel, so they stay."""
     return having(space, lean(maker, space), {i: space.start[i] for i in numbers(space)})
