@@ -2,7 +2,7 @@
 
 Results are taken in the order in which they ran. Each family stands on its latest outcome, except:
 
-- A fault stands until its own cases have been tried again.
+- A fault stands until its own cases have been tried again, by another build if its results vary.
 - A pass stands until a run looks as closely, and speaks only for its own build.
 - A run of an older build adds only what no newer one has shown.
 - The main line displaces side branches, and today's judge displaces others.
@@ -182,9 +182,12 @@ def _supersedes(later: Cell, again: Outcome | None, entry: _Entry) -> bool:
         return as_deep and same_case.as_closely(again, outcome)
     if not same_case.own_cases(outcome) and DEFAULT.is_fault(again) and as_deep:
         return True  # nothing could tell the two apart
+    rebuilt = not lineage.same_build(later, entry.cell)
+    racy = outcome.repeatable is False and DEFAULT.fails(outcome)
+    if racy and not rebuilt and not DEFAULT.is_fault(again):  # the same code has passed by luck
+        return False
     if same_case.retried(entry.run, Run(again, later.provenance.seed)):
         return as_deep or same_case.lapsed(outcome, again)
-    rebuilt = not lineage.same_build(later, entry.cell)
     return rebuilt and as_deep and same_case.lapsed(outcome, again)
 
 

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from opmatrix_core import current
+from opmatrix_core.figures import Figures, State, pack
 from opmatrix_core.nouns import DEPTHS
 from opmatrix_core.outcomes import Outcome
 from tests.made_up import bad, cell, good
@@ -35,6 +36,23 @@ def test_a_run_that_looked_less_closely_hides_no_fault(later):
     merged = current.merge([found, later()])
     assert merged.judge().verdict == "limited"
     assert merged.witness_id("duplicates") == found.witness_id("duplicates")
+
+
+@pytest.mark.parametrize(
+    ("repeatable", "build", "expected"),
+    [(False, "a", "limited"), (False, "b", "valid"), (True, "a", "valid")],
+)
+def test_a_fault_whose_results_vary_is_cleared_only_by_another_build(repeatable, build, expected):
+    case = bad().witness.case
+    failed, passed = (pack([(case, Figures(x, 1))]) for x in (State.FAILED, State.PASSED))
+    found = cell(good(), bad(repeatable=repeatable, figures=failed), build="a")
+    assert verdict(found, cell(good(), good("duplicates", figures=passed), build=build)) == expected
+
+
+def test_runs_of_a_fault_whose_results_vary_do_not_pile_up():
+    racy = (bad(repeatable=False), good("duplicates"))
+    history = [cell(good(), racy[i % 3 > 0], build="a") for i in range(30)]
+    assert len(current.standing(history)) == 2
 
 
 def test_a_quick_run_that_finds_a_fault_shows_it():
