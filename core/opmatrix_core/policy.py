@@ -27,6 +27,13 @@ class Policy(Model):
         """Whether another run of the same cases could well fail."""
         return outcome.repeatable is False and outcome.excess > max(FLOOR, 0.75 * self.margin)
 
+    def barely_passes(self, outcome: Outcome) -> bool:
+        """Allowances are found by random runs, which differ when a case is replayed by itself.
+
+        So the very values that failed in their job may pass like this, which proves nothing.
+        """
+        return outcome.excess > FLOOR and not self.fails(outcome)
+
     def is_fault(self, outcome: Outcome) -> bool:
         """Whether the family has crashed or given wrong values."""
         return bool(outcome.crashed) or self.fails(outcome)

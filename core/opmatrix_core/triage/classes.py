@@ -144,7 +144,7 @@ def _repeated(dossier: Dossier) -> Iterator[Label]:
         evidence = label.evidence + (f" ({name} inputs)" if len(families) > 1 else "") + "."
         yield Label(label.kind if agreed else Class.UNCLASSIFIED, evidence, label.rate)
     if dossier.uncounted:
-        why = "not judged, or run on another build or by another judge"
+        why = "not judged, too close to the limit, or run on another build or by another judge"
         yield Label(Class.UNCLASSIFIED, f"Replays that do not count ({why}): {dossier.uncounted}.")
     if kinds - {Class.UNCLASSIFIED} and (rest := families.keys() - labels.keys()):
         yield Label(Class.UNCLASSIFIED, f"No replay covers its failures on {_names(rest)} inputs.")

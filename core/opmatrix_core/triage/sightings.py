@@ -220,6 +220,8 @@ def trial(host: str, outcome: Outcome) -> Trial:
     """One replay. A run that could not be judged is neither a pass nor a failure."""
     if _symptom(outcome):
         return Trial(host, 0, int(not _mishap(outcome)))
+    if outcome.repeatable and DEFAULT.barely_passes(outcome):  # the kernel did not vary
+        return Trial(host, 0, 0)
     return Trial(host, int(outcome.judged > 0), 0)
 
 

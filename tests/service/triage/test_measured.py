@@ -127,6 +127,21 @@ def test_a_replay_is_of_the_full_size_and_not_of_the_witness_that_barely_fails(c
     assert {job.request.only.size for job in client.replay(group.id, times=2)} == {4099}
 
 
+@pytest.mark.parametrize(
+    ("excess", "repeatable", "flaky"), [(3.96, True, False), (3.96, False, True), (3, True, True)]
+)
+def test_a_steady_kernel_that_barely_passes_its_replay_is_not_flaky(
+    client, device, run, excess, repeatable, flaky
+):
+    (group,) = client.triage(job=run(add=WRONG)).groups
+    client.replay(group.id, times=2)
+    passes = {"excess": excess, "repeatable": repeatable}
+    device.drain(lambda task: finished(task, good(task.only.family).model_copy(update=passes)))
+    after = client.group(group.id)
+    assert (after.kind == "flaky") == flaky
+    assert ("too close to the limit" in " ".join(after.evidence)) != flaky
+
+
 def test_a_replay_on_another_build_counts_for_nothing(client, store, device, run):
     (group,) = client.triage(job=run(add=WRONG)).groups
     client.replay(group.id, times=2)
